@@ -1,0 +1,144 @@
+{{- $name := include "gatehouse.fullname" . }}
+{{- $config := include "gatehouse.config" . | fromYaml }}
+{{- $tokenSecrets := eq $config.enrollment "tokenSecret" }}
+{{- $redeemsTokens := and $tokenSecrets (not $config.caUrl) -}}
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  {{- include "gatehouse.clusterMetadata" . | nindent 2 }}
+rules:
+  # To know which namespaces are enabled.
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [get, list, watch]
+  # Certificates go only to live pods.{{ if $redeemsTokens }} A one-time token's pod is found by label.{{ end }}
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get{{ if $redeemsTokens }}, list{{ end }}]
+  # To check the ServiceAccount token that a pod enrols with.
+  - apiGroups: [authentication.k8s.io]
+    resources: [tokenreviews]
+    verbs: [create]
+  # The trust bundle. Server-side apply names what it creates, so the name limits that too.
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [gatehouse-ca-bundle]
+    verbs: [get, list, watch, create, patch]
+  # No workload may have the Service address of the operator or of the API server.
+  - apiGroups: [""]
+    resources: [services]
+    resourceNames: [{{ quote $name }}, kubernetes]
+    verbs: [get]
+  # Nor the API server's own addresses.
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    resourceNames: [kubernetes]
+    verbs: [get]
+  {{- if .Values.webhooks.register }}
+  # To register and repair the pod mutator.
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations]
+    resourceNames: [{{ $name }}-mutating]
+    verbs: [get, list, watch, create, patch, update]
+  # To register and repair the validators.
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [validatingwebhookconfigurations]
+    resourceNames: [{{ $name }}-validating]
+    verbs: [get, list, watch, create, patch, update]
+  # To {{ if .Values.namespaceProtection.enabled }}register the namespace protector, and to remove it{{ else }}remove the namespace protector{{ end }} when protection is turned off.
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [validatingwebhookconfigurations]
+    resourceNames: [{{ $name }}-namespace-protection]
+    verbs: [get, list, watch, delete{{ if .Values.namespaceProtection.enabled }}, create, patch, update{{ end }}]
+  # This role owns the webhook configurations, so that uninstalling removes them.
+  - apiGroups: [rbac.authorization.k8s.io]
+    resources: [clusterroles]
+    resourceNames: [{{ quote $name }}]
+    verbs: [get]
+  # To see whether another installation with the same name is alive.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [{{ quote $name }}]
+    verbs: [get]
+  {{- end }}
+  {{- if $tokenSecrets }}
+  # To hand a pod its one-time token{{ if $redeemsTokens }}, and to use the token up{{ end }}.
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [create{{ if $redeemsTokens }}, delete{{ end }}]
+  {{- end }}
+  {{- if $config.tokenCollector.enabled }}
+  # To collect expired token Secrets.
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [list, watch, delete]
+  {{- end }}
+  {{- if $config.internalDomain.enabled }}
+  # A namespace may hold only one internal-domain Secret.
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [list]
+  # The internal domain can't change while one of these depends on it.
+  - apiGroups: [{{ $config.internalDomain.dependents.group | default "" | quote }}]
+    resources: [{{ $config.internalDomain.dependents.resource | quote }}]
+    verbs: [list]
+  {{- end }}
+  {{- if .Values.namespaceProtection.enabled }}
+  {{- range $config.namespaceProtection.kinds }}
+  # A namespace that holds any of these can't be deleted.
+  - apiGroups: [{{ .group | default "" | quote }}]
+    resources: [{{ .resource | quote }}]
+    verbs: [list]
+  {{- end }}
+  {{- end }}
+  {{- if $config.csr.enabled }}
+  # To find owned CSRs, and to remove them once delivered.
+  - apiGroups: [certificates.k8s.io]
+    resources: [certificatesigningrequests]
+    verbs: [get, list, watch, delete]
+  # To record the decision and the certificate.
+  - apiGroups: [certificates.k8s.io]
+    resources: [certificatesigningrequests/approval, certificatesigningrequests/status]
+    verbs: [update]
+  # The operator's own signer.
+  - apiGroups: [certificates.k8s.io]
+    resources: [signers]
+    resourceNames: [gatehouse.dev/workload]
+    verbs: [approve, sign]
+  {{- with $config.csr.signers }}
+  # Signers that issue what the operator approves.
+  - apiGroups: [certificates.k8s.io]
+    resources: [signers]
+    resourceNames: {{ toJson . }}
+    verbs: [approve]
+  {{- end }}
+  # To ask whether the requester could have written the Secret itself.
+  - apiGroups: [authorization.k8s.io]
+    resources: [subjectaccessreviews]
+    verbs: [create]
+  # To deliver the certificate, and to read and remove the key Secret.
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [get, create, update, delete]
+  # The delivered Secret's owner.
+  - apiGroups: [quarks.cloudfoundry.org]
+    resources: [quarkssecrets]
+    verbs: [get]
+  # Each CSR decision is an Event.
+  - apiGroups: [events.k8s.io]
+    resources: [events]
+    verbs: [create, patch]
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  {{- include "gatehouse.clusterMetadata" . | nindent 2 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: {{ quote $name }}
+subjects:
+  - kind: ServiceAccount
+    namespace: {{ .Release.Namespace | quote }}
+    name: {{ quote $name }}

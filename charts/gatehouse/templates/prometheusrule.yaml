@@ -1,0 +1,102 @@
+{{- if .Values.metrics.prometheusRule.enabled }}
+{{- $name := include "gatehouse.fullname" . }}
+{{- $config := include "gatehouse.config" . | fromYaml }}
+{{- $ca := $config.ca | default dict }}
+{{- $target := printf "namespace=%q, job=%q" .Release.Namespace $name }}
+
+{{- /*
+The operator's own certificates rotate with a third of their life left, so a quarter is overdue.
+A supplied certificate's lifetime is unknown, and it gets a week.
+*/}}
+{{- $lifetimes := dict }}
+{{- if not (or $config.caUrl $ca.secretName) }}
+  {{- $_ := set $lifetimes "workload_root" ($ca.rootLifetime | default "87600h") }}
+  {{- $_ := set $lifetimes "workload_issuer" ($ca.intermediateLifetime | default "8760h") }}
+{{- end }}
+{{- if not .Values.webhooks.tlsSecretName }}
+  {{- $_ := set $lifetimes "serving_root" ($ca.servingRootLifetime | default "87600h") }}
+  {{- $_ := set $lifetimes "serving_leaf" ($ca.servingCertLifetime | default "2160h") }}
+{{- end -}}
+
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  {{- include "gatehouse.labelledMetadata" (list . .Values.metrics.prometheusRule.labels) | nindent 2 }}
+spec:
+  groups:
+    - name: {{ quote $name }}
+      rules:
+        - alert: GatehouseDown
+          expr: absent(up{ {{- $target -}} } == 1)
+          for: 5m
+          labels:
+            severity: critical
+            namespace: {{ .Release.Namespace | quote }}
+          annotations:
+            summary: No Gatehouse replica answers.
+            description: Annotated pods can't be created, and certificates are not renewed. Run `gatehouse status`.
+        - alert: GatehouseNoLeader
+          expr: max by (namespace, job) (gatehouse_leader{ {{- $target -}} }) == 0
+          for: 5m
+          labels:
+            severity: warning
+          annotations:
+            summary: No Gatehouse replica holds the Lease.
+            description: Repair, rotation, token collection and CSRs have stopped. The operator's log has the cause.
+        - alert: GatehouseAdmissionErrors
+          expr: >-
+            sum by (namespace, job, hook) (rate(gatehouse_admissions_total{ {{- $target }}, outcome="error"}[5m]))
+            / sum by (namespace, job, hook) (rate(gatehouse_admissions_total{ {{- $target -}} }[5m])) > 0.05
+          for: 10m
+          labels:
+            severity: critical
+          annotations:
+            summary: Over 5% of requests to the {{ "{{ $labels.hook }}" }} hook end in an error.
+            description: These are faults, not denials. The operator's log has the cause.
+        - alert: GatehouseAdmissionSlow
+          expr: >-
+            histogram_quantile(0.99, sum by (namespace, job, hook, le)
+            (rate(gatehouse_admission_duration_seconds_bucket{ {{- $target -}} }[5m]))) > 1
+          for: 15m
+          labels:
+            severity: warning
+          annotations:
+            summary: Over 1% of requests to the {{ "{{ $labels.hook }}" }} hook take more than a second.
+            description: Check the API server's latency and the operator's CPU.
+        - alert: GatehouseIssuanceErrors
+          expr: >-
+            sum by (namespace, job) (rate(gatehouse_issuances_total{ {{- $target }}, outcome="error"}[5m]))
+            / sum by (namespace, job) (rate(gatehouse_issuances_total{ {{- $target -}} }[5m])) > 0.05
+          for: 10m
+          labels:
+            severity: critical
+          annotations:
+            summary: Over 5% of certificate requests end in an error.
+            description: New pods wait, and running pods' certificates run down. The operator's log has the cause.
+        - alert: GatehouseCertificateExpiring
+          expr: >-
+            {{- range $index, $certificate := list "workload_root" "workload_issuer" "serving_root" "serving_leaf" }}
+            {{- $margin := 604800 }}
+            {{- with get $lifetimes $certificate }}
+              {{- $margin = div (include "gatehouse.seconds" .) 4 }}
+            {{- end }}
+            {{ if $index }}or {{ end }}min by (namespace, job, certificate)
+            (gatehouse_ca_expiry_timestamp_seconds{ {{- $target }}, certificate="{{ $certificate }}"}) - time() < {{ $margin }}
+            {{- end }}
+          for: 15m
+          labels:
+            severity: warning
+          annotations:
+            summary: The {{ "{{ $labels.certificate }}" }} certificate should have been replaced by now.
+            description: If you supplied it, renew it. Otherwise `gatehouse status` shows where its rotation stands.
+        - alert: GatehouseRegistrationContested
+          expr: >-
+            sum by (namespace, job, configuration)
+            (increase(gatehouse_registration_repairs_total{ {{- $target -}} }[15m])) > 5
+          for: 15m
+          labels:
+            severity: warning
+          annotations:
+            summary: Something keeps changing the webhook configuration {{ "{{ $labels.configuration }}" }}.
+            description: If the platform adds namespaceSelector expressions, list their keys in config.registration.keepSelectorKeys.
+{{- end }}

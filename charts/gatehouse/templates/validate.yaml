@@ -1,0 +1,39 @@
+{{- /* Renders nothing. These are the checks that the schema can't make, or can't explain. */}}
+{{- $config := include "gatehouse.config" . | fromYaml }}
+{{- $step := .Values.stepCA }}
+
+{{- if $config.caUrl }}
+  {{- if not (or $step.root $step.rootConfigMap.name) }}
+    {{- fail "config.caUrl needs step-ca's root certificate. Set stepCA.root to its PEM text, or stepCA.rootConfigMap.name to a ConfigMap that holds it." }}
+  {{- end }}
+  {{- if and $step.root $step.rootConfigMap.name }}
+    {{- fail "stepCA.root and stepCA.rootConfigMap.name both give step-ca's root certificate. Keep one." }}
+  {{- end }}
+  {{- if not $step.passwordSecret.name }}
+    {{- fail "config.caUrl needs the provisioner's password. Set stepCA.passwordSecret.name to a Secret in the release's namespace that holds it." }}
+  {{- end }}
+  {{- $extras := list .Values.extraEnv .Values.extraArgs | toJson }}
+  {{- if not (or $step.provisioner.name $step.provisioner.kid (regexMatch "PROVISIONER_|--provisioner-" $extras)) }}
+    {{- fail "config.caUrl needs a provisioner. Set stepCA.provisioner.name, or stepCA.provisioner.kid." }}
+  {{- end }}
+{{- else if or $step.root $step.rootConfigMap.name $step.passwordSecret.name $step.provisioner.name $step.provisioner.kid }}
+  {{- fail "stepCA is set but config.caUrl is not, so the built-in CA would issue the certificates. Set config.caUrl, or remove stepCA." }}
+{{- end }}
+
+{{- range $key, $pem := dict "stepCA.root" $step.root "webhooks.clientCA" .Values.webhooks.clientCA }}
+  {{- if contains "PRIVATE KEY-----" $pem }}
+    {{- fail (printf "%s holds a private key, and would be stored in a ConfigMap. Give only the certificate." $key) }}
+  {{- end }}
+  {{- if and $pem (not (contains "-----BEGIN CERTIFICATE-----" $pem)) }}
+    {{- fail (printf "%s is not a PEM certificate. Give the file's text, for example with --set-file %s=ca.crt." $key $key) }}
+  {{- end }}
+{{- end }}
+
+{{- range $config.csr.signers }}
+  {{- if hasPrefix "kubernetes.io/" (lower .) }}
+    {{- fail (printf "config.csr.signers lists %q. A certificate from a kubernetes.io signer can be a credential for the cluster, so these are never approved. Remove it." .) }}
+  {{- end }}
+  {{- if contains "*" . }}
+    {{- fail (printf "config.csr.signers lists the wildcard %q. Name each signer in full." .) }}
+  {{- end }}
+{{- end }}

@@ -1,0 +1,72 @@
+# promtool tests of the alert rules, for the release gatehouse in the namespace gatehouse.
+# hack/check-chart renders rules.yaml and runs them.
+rule_files: [rules.yaml]
+tests:
+  - name: a healthy installation raises nothing, with one replica down and with denials
+    interval: 1m
+    input_series:
+      - series: up{namespace="gatehouse", job="gatehouse", pod="a"}
+        values: 1x60
+      - series: up{namespace="gatehouse", job="gatehouse", pod="b"}
+        values: 0x60
+      - series: gatehouse_leader{namespace="gatehouse", job="gatehouse", pod="a"}
+        values: 1x60
+      - series: gatehouse_admissions_total{namespace="gatehouse", job="gatehouse", hook="pods", outcome="denied"}
+        values: 0+10x60
+      - series: gatehouse_issuances_total{namespace="gatehouse", job="gatehouse", credential="token", outcome="refused"}
+        values: 0+10x60
+      # 29 of 90 days left: rotation has only just become due.
+      - series: gatehouse_ca_expiry_timestamp_seconds{namespace="gatehouse", job="gatehouse", certificate="serving_leaf"}
+        values: 2505600x60
+    promql_expr_test:
+      - expr: ALERTS
+        eval_time: 45m
+        exp_samples: []
+
+  - name: another installation does not hide an outage
+    interval: 1m
+    input_series:
+      - series: up{namespace="gatehouse", job="gatehouse", pod="a"}
+        values: 0x10
+      - series: up{namespace="other", job="gatehouse", pod="a"}
+        values: 1x10
+    promql_expr_test:
+      - expr: count by (alertname, namespace) (ALERTS{alertstate="firing"})
+        eval_time: 10m
+        exp_samples:
+          - {labels: '{alertname="GatehouseDown", namespace="gatehouse"}', value: 1}
+
+  - name: each fault raises its alert
+    interval: 1m
+    input_series:
+      - series: up{namespace="gatehouse", job="gatehouse", pod="a"}
+        values: 1x60
+      - series: gatehouse_leader{namespace="gatehouse", job="gatehouse", pod="a"}
+        values: 0x60
+      - series: gatehouse_admissions_total{namespace="gatehouse", job="gatehouse", hook="pods", outcome="patched"}
+        values: 0+9x60
+      - series: gatehouse_admissions_total{namespace="gatehouse", job="gatehouse", hook="pods", outcome="error"}
+        values: 0+1x60
+      - series: gatehouse_admission_duration_seconds_bucket{namespace="gatehouse", job="gatehouse", hook="pods", le="1"}
+        values: 0+9x60
+      - series: gatehouse_admission_duration_seconds_bucket{namespace="gatehouse", job="gatehouse", hook="pods", le="5"}
+        values: 0+10x60
+      - series: gatehouse_admission_duration_seconds_bucket{namespace="gatehouse", job="gatehouse", hook="pods", le="+Inf"}
+        values: 0+10x60
+      - series: gatehouse_issuances_total{namespace="gatehouse", job="gatehouse", credential="token", outcome="error"}
+        values: 0+1x60
+      - series: gatehouse_registration_repairs_total{namespace="gatehouse", job="gatehouse", configuration="gatehouse-mutating"}
+        values: 0+1x60
+      # 29 days left is overdue for the one-year issuer.
+      - series: gatehouse_ca_expiry_timestamp_seconds{namespace="gatehouse", job="gatehouse", certificate="workload_issuer"}
+        values: 2505600x60
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 45m
+        exp_samples:
+          - {labels: '{alertname="GatehouseNoLeader"}', value: 1}
+          - {labels: '{alertname="GatehouseAdmissionErrors"}', value: 1}
+          - {labels: '{alertname="GatehouseAdmissionSlow"}', value: 1}
+          - {labels: '{alertname="GatehouseIssuanceErrors"}', value: 1}
+          - {labels: '{alertname="GatehouseCertificateExpiring"}', value: 1}
+          - {labels: '{alertname="GatehouseRegistrationContested"}', value: 1}

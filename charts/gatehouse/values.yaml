@@ -1,0 +1,162 @@
+nameOverride: ""
+fullnameOverride: ""
+
+# The operator runs this image, and injects it into pods as the agent.
+image:
+  repository: localhost/gatehouse
+  # Empty means the chart's appVersion.
+  tag: ""
+  # sha256:..., used in place of the tag.
+  digest: ""
+  pullPolicy: IfNotPresent
+# [{name: ...}]. Also the default of config.imagePullSecrets.
+imagePullSecrets: []
+
+replicaCount: 2
+# error, warn, info, debug or trace.
+logLevel: info
+# A CSR is ours when its quarks.cloudfoundry.org/monitored-id annotation has this value.
+monitoredId: default
+
+# The operator's config file; an autocert config.yaml can be pasted here. The chart grants only
+# the rights that it calls for. The keys, with their defaults:
+config: {}
+  # logFormat: json                # or text
+  # enrollment: tokenSecret        # or serviceAccount
+  # namePolicy: strict             # or namespace, or open
+  # restrictCertificatesToNamespace: true  # no default; autocert's key, in place of namePolicy
+  # allowedNames: {}               # namespace, or "*", to a list of further names
+  # clusterDomain: cluster.local
+  # trustDomain: example.org       # an example; the host part of SPIFFE IDs
+  # certLifetime: 24h
+  # minCertLifetime: 5m
+  # maxCertLifetime: 24h
+  # tokenLifetime: 5m
+  # caUrl: ""                      # a step-ca in place of the built-in CA; see stepCA
+  # bootstrapper: {}               # Container template
+  # renewer: {}                    # Container template
+  # certsVolume: {}                # Volume template
+  # imagePullSecrets: []           # added to injected pods; must exist in their namespaces
+  # ca:
+  #   secretName: ""               # your own CA: a kubernetes.io/tls Secret in this namespace
+  #   rootLifetime: 87600h
+  #   intermediateLifetime: 8760h
+  #   servingRootLifetime: 87600h
+  #   servingCertLifetime: 2160h
+  # tokenCollector:
+  #   enabled: true
+  # registration:
+  #   keepSelectorKeys: [...]      # namespaceSelector keys that the platform adds; AKS's by default
+  # internalDomain:
+  #   enabled: true
+  #   labelKey: gardener.cloud/role
+  #   labelValue: internal-domain
+  #   domainAnnotation: dns.gardener.cloud/domain
+  #   providerAnnotation: dns.gardener.cloud/provider
+  #   namespace: garden
+  #   seedNamespacePrefix: seed-
+  #   seedField: spec.seedName
+  #   dependents: {group: core.gardener.cloud, resource: shoots}
+  # namespaceProtection:
+  #   kinds:                       # without a group, the core group
+  #     - {group: terraform.appvia.io, resource: configurations}
+  # csr:
+  #   enabled: true
+  #   signers: []                  # further signers whose CSRs may be approved
+
+# With config.caUrl: a root, a password Secret, and the provisioner's name or kid are required.
+stepCA:
+  # The root certificate as PEM text, or else a ConfigMap in this namespace that holds it.
+  root: ""
+  rootConfigMap:
+    name: ""
+    key: root_ca.crt
+  # A Secret in this namespace with the password of the provisioner's key.
+  passwordSecret:
+    name: ""
+    key: password
+  provisioner:
+    name: ""
+    kid: ""
+
+namespaceProtection:
+  # Off by default: while it is on and every replica is down, no namespace can be deleted.
+  enabled: false
+
+webhooks:
+  # Off: you apply the webhook configurations, and the operator has no rights on them.
+  register: true
+  # A Secret with tls.crt, tls.key and ca.crt, in place of the operator's own serving certificate.
+  tlsSecretName: ""
+  # PEM text. Only callers with a certificate from this CA reach the webhooks, so give the
+  # API server one first.
+  clientCA: ""
+
+admissionPolicy:
+  # Keeps the operator's writes to its own kinds of Secret and ConfigMap, which RBAC can't express.
+  # API servers without the fix kubernetes/kubernetes#135359 can, under any such policy, answer
+  # "namespace not found" to a write in a namespace that was created a moment ago.
+  enabled: true
+
+metrics:
+  # These two need the Prometheus Operator's CRDs.
+  serviceMonitor:
+    enabled: false
+    labels: {}
+    # Empty means Prometheus's own interval.
+    interval: ""
+  prometheusRule:
+    enabled: false
+    labels: {}
+  # A ConfigMap for Grafana's dashboard sidecar.
+  dashboard:
+    enabled: false
+    labels:
+      grafana_dashboard: "1"
+
+# Limits ingress only. Each list holds NetworkPolicy peers; an empty one admits everybody.
+networkPolicy:
+  enabled: false
+  # The API server's addresses, which differ from cluster to cluster.
+  webhooksFrom: []
+  # Pods with hostNetwork match no selector: add an ipBlock for their nodes.
+  authorityFrom:
+    - namespaceSelector:
+        matchLabels:
+          autocert.step.sm: enabled
+  metricsFrom: []
+
+podDisruptionBudget:
+  enabled: true
+
+resources:
+  requests:
+    cpu: 20m
+    memory: 48Mi
+  limits:
+    memory: 256Mi
+
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  seccompProfile:
+    type: RuntimeDefault
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities:
+    drop: [ALL]
+
+podAnnotations: {}
+podLabels: {}
+priorityClassName: ""
+nodeSelector:
+  kubernetes.io/os: linux
+tolerations: []
+affinity: {}
+# Empty means across nodes, where the cluster has several.
+topologySpreadConstraints: []
+
+extraArgs: []
+extraEnv: []

@@ -1,0 +1,466 @@
+# Rendered from charts/gatehouse by hack/render-manifests. Change the chart, not this file.
+#
+# To use your own image, replace localhost/gatehouse in both places: image and --agent-image.
+# "kubectl delete -f" on this file deletes the namespace too, and the CA in it.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: gatehouse
+  labels:
+    pod-security.kubernetes.io/enforce: restricted
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  namespace: "gatehouse"
+  name: "gatehouse"
+  labels:
+    app.kubernetes.io/name: "gatehouse"
+    app.kubernetes.io/instance: "gatehouse"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  # Not minAvailable, which would block node drains when there is one replica.
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: "gatehouse"
+      app.kubernetes.io/instance: "gatehouse"
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  namespace: "gatehouse"
+  name: "gatehouse"
+  labels:
+    app.kubernetes.io/name: "gatehouse"
+    app.kubernetes.io/instance: "gatehouse"
+    app.kubernetes.io/version: "0.1.0"
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  namespace: "gatehouse"
+  name: "gatehouse"
+  labels:
+    app.kubernetes.io/name: "gatehouse"
+    app.kubernetes.io/instance: "gatehouse"
+    app.kubernetes.io/version: "0.1.0"
+data:
+  config.yaml: |
+    csr:
+      enabled: true
+      signers: []
+    enrollment: tokenSecret
+    internalDomain:
+      dependents:
+        group: core.gardener.cloud
+        resource: shoots
+      enabled: true
+    namePolicy: strict
+    namespaceProtection:
+      kinds:
+      - group: terraform.appvia.io
+        resource: configurations
+    tokenCollector:
+      enabled: true
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: "gatehouse"
+  labels:
+    app.kubernetes.io/name: "gatehouse"
+    app.kubernetes.io/instance: "gatehouse"
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  # To know which namespaces are enabled.
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [get, list, watch]
+  # Certificates go only to live pods. A one-time token's pod is found by label.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get, list]
+  # To check the ServiceAccount token that a pod enrols with.
+  - apiGroups: [authentication.k8s.io]
+    resources: [tokenreviews]
+    verbs: [create]
+  # The trust bundle. Server-side apply names what it creates, so the name limits that too.
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [gatehouse-ca-bundle]
+    verbs: [get, list, watch, create, patch]
+  # No workload may have the Service address of the operator or of the API server.
+  - apiGroups: [""]
+    resources: [services]
+    resourceNames: ["gatehouse", kubernetes]
+    verbs: [get]
+  # Nor the API server's own addresses.
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    resourceNames: [kubernetes]
+    verbs: [get]
+  # To register and repair the pod mutator.
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations]
+    resourceNames: [gatehouse-mutating]
+    verbs: [get, list, watch, create, patch, update]
+  # To register and repair the validators.
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [validatingwebhookconfigurations]
+    resourceNames: [gatehouse-validating]
+    verbs: [get, list, watch, create, patch, update]
+  # To remove the namespace protector when protection is turned off.
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [validatingwebhookconfigurations]
+    resourceNames: [gatehouse-namespace-protection]
+    verbs: [get, list, watch, delete]
+  # This role owns the webhook configurations, so that uninstalling removes them.
+  - apiGroups: [rbac.authorization.k8s.io]
+    resources: [clusterroles]
+    resourceNames: ["gatehouse"]
+    verbs: [get]
+  # To see whether another installation with the same name is alive.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: ["gatehouse"]
+    verbs: [get]
+  # To hand a pod its one-time token, and to use the token up.
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [create, delete]
+  # To collect expired token Secrets.
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [list, watch, delete]
+  # A namespace may hold only one internal-domain Secret.
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [list]
+  # The internal domain can't change while one of these depends on it.
+  - apiGroups: ["core.gardener.cloud"]
+    resources: ["shoots"]
+    verbs: [list]
+  # To find owned CSRs, and to remove them once delivered.
+  - apiGroups: [certificates.k8s.io]
+    resources: [certificatesigningrequests]
+    verbs: [get, list, watch, delete]
+  # To record the decision and the certificate.
+  - apiGroups: [certificates.k8s.io]
+    resources: [certificatesigningrequests/approval, certificatesigningrequests/status]
+    verbs: [update]
+  # The operator's own signer.
+  - apiGroups: [certificates.k8s.io]
+    resources: [signers]
+    resourceNames: [gatehouse.dev/workload]
+    verbs: [approve, sign]
+  # To ask whether the requester could have written the Secret itself.
+  - apiGroups: [authorization.k8s.io]
+    resources: [subjectaccessreviews]
+    verbs: [create]
+  # To deliver the certificate, and to read and remove the key Secret.
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [get, create, update, delete]
+  # The delivered Secret's owner.
+  - apiGroups: [quarks.cloudfoundry.org]
+    resources: [quarkssecrets]
+    verbs: [get]
+  # Each CSR decision is an Event.
+  - apiGroups: [events.k8s.io]
+    resources: [events]
+    verbs: [create, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: "gatehouse"
+  labels:
+    app.kubernetes.io/name: "gatehouse"
+    app.kubernetes.io/instance: "gatehouse"
+    app.kubernetes.io/version: "0.1.0"
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: "gatehouse"
+subjects:
+  - kind: ServiceAccount
+    namespace: "gatehouse"
+    name: "gatehouse"
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  namespace: "gatehouse"
+  name: "gatehouse"
+  labels:
+    app.kubernetes.io/name: "gatehouse"
+    app.kubernetes.io/instance: "gatehouse"
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  # To start leader election. RBAC can't limit a plain create by name.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
+  # To take, renew and hand over the lead.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: ["gatehouse"]
+    verbs: [get, update]
+  # To report repairs and rotations.
+  - apiGroups: [events.k8s.io]
+    resources: [events]
+    verbs: [create, patch]
+  # To store the operator's CAs at first start.
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [create]
+  # To load and rotate them.
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: ["gatehouse-ca","gatehouse-webhook-tls"]
+    verbs: [get, list, watch, update]
+  # A replica finds out which rollout it belongs to...
+  - apiGroups: [apps]
+    resources: [replicasets]
+    verbs: [get]
+  # ...and which is current, so that old and new replicas don't undo each other.
+  - apiGroups: [apps]
+    resources: [deployments]
+    resourceNames: ["gatehouse"]
+    verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  namespace: "gatehouse"
+  name: "gatehouse"
+  labels:
+    app.kubernetes.io/name: "gatehouse"
+    app.kubernetes.io/instance: "gatehouse"
+    app.kubernetes.io/version: "0.1.0"
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: "gatehouse"
+subjects:
+  - kind: ServiceAccount
+    namespace: "gatehouse"
+    name: "gatehouse"
+---
+apiVersion: v1
+kind: Service
+metadata:
+  namespace: "gatehouse"
+  name: "gatehouse"
+  labels:
+    app.kubernetes.io/name: "gatehouse"
+    app.kubernetes.io/instance: "gatehouse"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  selector:
+    app.kubernetes.io/name: "gatehouse"
+    app.kubernetes.io/instance: "gatehouse"
+  ports:
+    - name: webhooks
+      port: 443
+      targetPort: webhooks
+    - name: authority
+      port: 9000
+      targetPort: authority
+    - name: metrics
+      port: 8080
+      targetPort: metrics
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  namespace: "gatehouse"
+  name: "gatehouse"
+  labels:
+    app.kubernetes.io/name: "gatehouse"
+    app.kubernetes.io/instance: "gatehouse"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  replicas: 2
+  strategy:
+    type: RollingUpdate
+    rollingUpdate:
+      # The webhooks fail closed, so a replica leaves only once its successor is ready.
+      maxUnavailable: 0
+      maxSurge: 1
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: "gatehouse"
+      app.kubernetes.io/instance: "gatehouse"
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/instance: gatehouse
+        app.kubernetes.io/name: gatehouse
+      annotations:
+        checksum/config: "c4bca8945046e6a54520452dbf3f05e71ec359502a7fc6fb7c91396198f7aafe"
+    spec:
+      serviceAccountName: "gatehouse"
+      # A Service's link variables could be taken for the operator's own.
+      enableServiceLinks: false
+      securityContext:
+        runAsGroup: 65532
+        runAsNonRoot: true
+        runAsUser: 65532
+        seccompProfile:
+          type: RuntimeDefault
+      containers:
+        - name: operator
+          image: "localhost/gatehouse:0.1.0"
+          imagePullPolicy: IfNotPresent
+          args:
+            - operator
+            - --config=/etc/gatehouse/config.yaml
+            - --namespace=gatehouse
+            - --service-name=gatehouse
+            - --service-port=443
+            - --webhooks-port=10250
+            - --authority-port=9000
+            - --metrics-port=8080
+            - --agent-image=localhost/gatehouse:0.1.0
+            - --agent-pull-policy=IfNotPresent
+            - --enable-namespace-protection=false
+            - --enable-webhooks-registration=true
+            - --owner-cluster-role=gatehouse
+            - --monitored-id=default
+            - --log-level=info
+          env:
+            - name: POD_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.name
+          ports:
+            - name: webhooks
+              containerPort: 10250
+            - name: authority
+              containerPort: 9000
+            - name: metrics
+              containerPort: 8080
+          livenessProbe:
+            httpGet:
+              path: /healthz
+              port: metrics
+            timeoutSeconds: 5
+          readinessProbe:
+            httpGet:
+              path: /readyz
+              port: metrics
+            periodSeconds: 2
+            timeoutSeconds: 2
+          resources:
+            limits:
+              memory: 256Mi
+            requests:
+              cpu: 20m
+              memory: 48Mi
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities:
+              drop:
+              - ALL
+            readOnlyRootFilesystem: true
+          terminationMessagePolicy: FallbackToLogsOnError
+          # Whole folders only: a file mounted by subPath never sees an update.
+          volumeMounts:
+            - name: config
+              mountPath: /etc/gatehouse
+              readOnly: true
+      volumes:
+        - name: config
+          configMap:
+            name: "gatehouse"
+      nodeSelector:
+        kubernetes.io/os: linux
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              app.kubernetes.io/name: "gatehouse"
+              app.kubernetes.io/instance: "gatehouse"
+          matchLabelKeys: [pod-template-hash]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: "gatehouse"
+  labels:
+    app.kubernetes.io/name: "gatehouse"
+    app.kubernetes.io/instance: "gatehouse"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [secrets, configmaps]
+        operations: [CREATE, UPDATE, DELETE]
+  # Nothing below is evaluated for another user, and this condition has no way to fail.
+  matchConditions:
+    - name: operator-only
+      expression: >-
+        has(request.userInfo.username) &&
+        request.userInfo.username == "system:serviceaccount:gatehouse:gatehouse"
+  variables:
+    - name: target
+      expression: 'request.operation == "DELETE" ? oldObject : object'
+    - name: secret
+      expression: request.resource.resource == "secrets"
+    - name: own
+      expression: >-
+        request.namespace == "gatehouse" &&
+        variables.target.metadata.name in ["gatehouse-ca","gatehouse-webhook-tls"]
+    - name: token
+      expression: variables.target.metadata.?labels[?"autocert.step.sm/token"].orValue("") == "true"
+    # The old object counts too, or any Secret could be taken over by adding the label.
+    - name: generated
+      expression: >-
+        [object, oldObject].all(o, o == null ||
+        o.metadata.?labels[?"quarks.cloudfoundry.org/secret-kind"].orValue("") == "generated")
+  validations:
+    - expression: variables.secret || variables.target.metadata.name == "gatehouse-ca-bundle"
+      reason: Forbidden
+      message: Gatehouse may write no ConfigMap but gatehouse-ca-bundle.
+    # A Secret of type service-account-token would be filled with another account's credential.
+    - expression: '!variables.secret || request.operation == "DELETE" || dyn(object).type == "Opaque"'
+      reason: Forbidden
+      message: Gatehouse may write only Secrets of type Opaque.
+    - expression: >-
+        !variables.secret || request.operation != "CREATE" ||
+        variables.own || variables.token || variables.generated
+      reason: Forbidden
+      message: >-
+        Gatehouse may create only Secrets labelled autocert.step.sm/token=true or quarks.cloudfoundry.org/secret-kind=generated, or its own (gatehouse-ca and gatehouse-webhook-tls in namespace gatehouse).
+    - expression: >-
+        !variables.secret || request.operation != "UPDATE" ||
+        variables.own || variables.generated
+      reason: Forbidden
+      message: >-
+        Gatehouse may update only Secrets that have and keep the label quarks.cloudfoundry.org/secret-kind=generated, or its own (gatehouse-ca and gatehouse-webhook-tls in namespace gatehouse).
+    - expression: >-
+        !variables.secret || request.operation != "DELETE" ||
+        variables.own || variables.token || oldObject.metadata.name.endsWith("-csr-private-key")
+      reason: Forbidden
+      message: >-
+        Gatehouse may delete only Secrets labelled autocert.step.sm/token=true or named *-csr-private-key, or its own (gatehouse-ca and gatehouse-webhook-tls in namespace gatehouse).
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: "gatehouse"
+  labels:
+    app.kubernetes.io/name: "gatehouse"
+    app.kubernetes.io/instance: "gatehouse"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  policyName: "gatehouse"
+  validationActions: [Deny]

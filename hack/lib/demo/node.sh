@@ -1,0 +1,31 @@
+# shellcheck shell=bash
+# The tour's moves on a real node.
+
+install_gatehouse() {
+  once helm install gatehouse charts/gatehouse -n gatehouse --create-namespace \
+    --set image.repository=localhost/gatehouse --set image.tag=dev --wait
+  shows Running kubectl -n gatehouse get pods
+}
+
+set_token_lifetime() { upgrade "config.tokenLifetime=$1"; }
+
+set_protection() { upgrade "namespaceProtection.enabled=$1"; }
+
+upgrade() {
+  once helm upgrade gatehouse charts/gatehouse -n gatehouse --reuse-values --set "$1" --wait --hide-notes
+  await old_replicas_gone
+}
+
+# Helm doesn't wait for them, and until they go they answer with the old settings.
+old_replicas_gone() {
+  [[ -z $(kubectl -n gatehouse get pods -o 'jsonpath={.items[*].metadata.deletionTimestamp}') ]]
+}
+
+talk_over_mtls() {
+  once kubectl -n mtls wait --for=condition=Ready pod/server pod/client --timeout=120s
+  say "The client checks the server's name and gets its 'hello' back reversed. The server checks the client."
+  shows 'Verified peername: server.mtls.svc*olleh' log_of client
+  shows 'client.mtls.svc*Verification: OK' log_of server
+}
+
+log_of() { kubectl -n mtls logs "$1" -c "$1" | handshake_lines; }

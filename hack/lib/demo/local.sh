@@ -24,7 +24,7 @@ talk_over_mtls() {
   say "No kubelet runs these pods, so the agent runs here, with the environment that each was given."
   once bootstrap server
   once bootstrap client
-  start_daemon server env --chdir="$WORK/server" openssl s_server -accept "$ADDRESS:28443" -rev \
+  start_daemon server env --chdir="$WORK/pods/server" openssl s_server -accept "$ADDRESS:28443" -rev \
     -cert site.crt -cert_chain site.crt -key site.key -CAfile root.crt -Verify 2 -verify_return_error
   say "The client checks the server's name and gets its 'hello' back reversed. The server checks the client."
   shows 'Verified peername: server.mtls.svc*olleh' call_server
@@ -35,13 +35,13 @@ talk_over_mtls() {
 bootstrap() {
   local token
   token=$(secret_field "$(token_secret_of "$1")" token)
-  mkdir "$WORK/$1"
+  mkdir -p "$WORK/pods/$1"
   STEP_CA_URL=$(bootstrapper_env "$1" STEP_CA_URL value) STEP_FINGERPRINT=$(bootstrapper_env "$1" STEP_FINGERPRINT value) \
-  STEP_TOKEN=$token POD_NAME=$1 GATEHOUSE_DIR=$WORK/$1 timeout 60 "$GATEHOUSE" agent bootstrap && ls "$WORK/$1"
+  STEP_TOKEN=$token POD_NAME=$1 GATEHOUSE_DIR=$WORK/pods/$1 timeout 60 "$GATEHOUSE" agent bootstrap && ls "$WORK/pods/$1"
 }
 
 call_server() {
-  printf 'hello\nCLOSE\n' | env --chdir="$WORK/client" timeout 5 openssl s_client -connect "$ADDRESS:28443" -brief -ign_eof \
+  printf 'hello\nCLOSE\n' | env --chdir="$WORK/pods/client" timeout 5 openssl s_client -connect "$ADDRESS:28443" -brief -ign_eof \
     -cert site.crt -cert_chain site.crt -key site.key \
     -CAfile root.crt -verify_hostname server.mtls.svc -verify_return_error 2>&1 | handshake_lines
 }

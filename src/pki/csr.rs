@@ -1,0 +1,90 @@
+//! Certificate signing requests. One proves that its sender holds a key; nothing else in it
+//! reaches a certificate unless a caller reads it out and checks it.
+
+use x509_parser::{
+    certification_request::X509CertificationRequest,
+    extensions::ParsedExtension,
+    oid_registry::{OID_PKCS1_SHA1WITHRSA, OID_SHA1_WITH_RSA},
+    prelude::FromDer,
+};
+
+use super::{Error, Name, PrivateKey, PublicKey, pem_blocks, pem_encode};
+
+/// A request whose key is sound and whose signature holds.
+#[derive(Debug)]
+pub struct Csr {
+    der: Vec<u8>,
+    pub key: PublicKey,
+}
+
+/// What a request asks for besides its key.
+#[derive(Debug, Default)]
+pub struct Wishes {
+    pub common_names: Vec<String>,
+    /// The values of all subject attributes, common names included.
+    pub attributes: Vec<String>,
+    pub sans: Vec<Result<Name, Error>>,
+    pub ca: bool,
+}
+
+impl Csr {
+    /// A request with no names: the authority takes those from the pod.
+    pub fn nameless(key: &PrivateKey) -> Result<Self, Error> {
+        let mut params = rcgen::CertificateParams::default();
+        params.distinguished_name = rcgen::DistinguishedName::new();
+        Ok(Self { der: params.serialize_request(key)?.der().to_vec(), key: key.public()? })
+    }
+
+    pub fn from_pem(pem: &[u8]) -> Result<Self, Error> {
+        let der = pem_blocks(pem, "CERTIFICATE REQUEST")?.swap_remove(0).into_contents();
+        let request = parse(&der)?;
+        let key = PublicKey::from_x509(&request.certification_request_info.subject_pki)?;
+        if [OID_PKCS1_SHA1WITHRSA, OID_SHA1_WITH_RSA].contains(&request.signature_algorithm.algorithm) {
+            return Err(Error::weak("the request is signed with SHA-1; use SHA-256"));
+        }
+        request.verify_signature().map_err(|_| Error::new("the request's signature does not verify"))?;
+        Ok(Self { der, key })
+    }
+
+    pub fn to_pem(&self) -> String {
+        pem_encode("CERTIFICATE REQUEST", &self.der)
+    }
+
+    pub fn wishes(&self) -> Result<Wishes, Error> {
+        let request = parse(&self.der)?;
+        let subject = &request.certification_request_info.subject;
+        let text = |attribute: &x509_parser::x509::AttributeTypeAndValue<'_>| {
+            attribute
+                .as_str()
+                .map(String::from)
+                .map_err(|_| Error::new("the subject holds text that is not UTF-8"))
+        };
+        let mut wishes = Wishes {
+            common_names: subject.iter_common_name().map(text).collect::<Result<_, _>>()?,
+            attributes: subject.iter_attributes().map(text).collect::<Result<_, _>>()?,
+            ..Wishes::default()
+        };
+        // Another signer may honour a second extension request that we would not have read.
+        if request.certification_request_info.attributes_map().is_err() {
+            return Err(Error::new("the request repeats an attribute"));
+        }
+        for extension in request.requested_extensions().into_iter().flatten() {
+            match extension {
+                ParsedExtension::SubjectAlternativeName(sans) => {
+                    wishes.sans.extend(sans.general_names.iter().map(Name::from_x509));
+                }
+                ParsedExtension::BasicConstraints(constraints) => wishes.ca |= constraints.ca,
+                ParsedExtension::KeyUsage(usage) => wishes.ca |= usage.key_cert_sign() || usage.crl_sign(),
+                ParsedExtension::ParseError { .. } => return Err(Error::new("an extension is malformed")),
+                _ => {}
+            }
+        }
+        Ok(wishes)
+    }
+}
+
+fn parse(der: &[u8]) -> Result<X509CertificationRequest<'_>, Error> {
+    X509CertificationRequest::from_der(der)
+        .map(|(_, request)| request)
+        .map_err(|_| Error::new("the PEM block does not hold a PKCS#10 request"))
+}

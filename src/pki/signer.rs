@@ -1,0 +1,239 @@
+//! Signing: leaves for workloads and listeners, and the CAs above them.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use rcgen::{
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
+    KeyUsagePurpose, SerialNumber,
+};
+use time::OffsetDateTime;
+
+use super::{Cert, Error, Holder, KeyType, Keyed, Name, PrivateKey, PublicKey, Subject, cert::BACKDATE};
+
+/// A CA that is known to make certificates that verify against `roots`.
+#[derive(Debug)]
+pub struct Signer {
+    issuer: Issuer<'static, PrivateKey>,
+    /// The issuing certificate first, then those above it.
+    chain: Vec<Cert>,
+    /// The root of `chain` first, then any other that is trusted.
+    roots: Vec<Cert>,
+}
+
+/// Everything that goes into a leaf. Whoever builds one has checked it against the policy.
+#[derive(Debug)]
+pub struct Order<'a> {
+    pub key: &'a PublicKey,
+    pub subject: &'a Subject,
+    pub lifetime: Duration,
+    pub purpose: Purpose,
+    pub holder: Option<&'a Holder>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    Server,
+    Client,
+    Both,
+}
+
+impl Signer {
+    /// Checks what rcgen takes on trust: the CA flags, the key and the path to a root.
+    pub fn new(key: PrivateKey, chain: Vec<Cert>, mut roots: Vec<Cert>) -> Result<Self, Error> {
+        let (Some(issuing), Some(top)) = (chain.first(), chain.last()) else {
+            return Err(Error::new("there is no CA certificate"));
+        };
+        if !issuing.certifies(&key) {
+            return Err(Error::new("the key does not belong to the first certificate"));
+        }
+        if !chain.iter().zip(chain.iter().skip(1)).all(|(child, parent)| child.is_signed_by(parent)) {
+            return Err(Error::new("each certificate must be followed by the one that signed it"));
+        }
+        let anchor = roots.iter().position(|root| root == top || top.is_signed_by(root));
+        roots.swap(
+            0,
+            anchor.ok_or_else(|| Error::new("the chain does not lead to any of the root certificates"))?,
+        );
+        let above = roots.first().filter(|root| *root != top);
+        for (depth, cert) in (0..).zip(chain.iter().chain(above)) {
+            check_may_sign(cert, depth)?;
+        }
+
+        let issuer = Issuer::from_ca_cert_der(issuing.der(), key)?;
+        let probe = Cert::from_der(CertificateParams::default().signed_by(issuer.key(), &issuer)?.into())?;
+        if !probe.is_signed_by(issuing) {
+            return Err(Error::new(
+                "the CA's subject repeats an attribute (two DC or OU values, say), which Gatehouse can't reproduce; \
+                 issue it an intermediate whose subject has each attribute once",
+            ));
+        }
+        Ok(Self { issuer, chain, roots })
+    }
+
+    pub fn roots(&self) -> &[Cert] {
+        &self.roots
+    }
+
+    /// When the first certificate on the path to the root expires.
+    pub fn not_after(&self) -> Timestamp {
+        self.chain.iter().chain(self.roots.first()).map(|cert| cert.not_after).min().unwrap_or(Timestamp::MIN)
+    }
+
+    /// Returns the leaf followed by its intermediates. The leaf never outlives them.
+    pub fn sign(&self, order: &Order<'_>, now: Timestamp) -> Result<Vec<Cert>, Error> {
+        use ExtendedKeyUsagePurpose::{ClientAuth, ServerAuth};
+
+        if self.not_after() <= now {
+            return Err(Error::new(format!("the CA expired at {}", self.not_after())));
+        }
+        let mut params = params(&order.subject.common_name, now, order.lifetime, self.not_after())?;
+        params.is_ca = IsCa::ExplicitNoCa;
+        params.subject_alt_names = order.subject.sans.iter().map(Name::to_san).collect::<Result<_, _>>()?;
+        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        params.key_usages.extend(order.key.is_rsa().then_some(KeyUsagePurpose::KeyEncipherment));
+        params.extended_key_usages = match order.purpose {
+            Purpose::Server => vec![ServerAuth],
+            Purpose::Client => vec![ClientAuth],
+            Purpose::Both => vec![ServerAuth, ClientAuth],
+        };
+        params.custom_extensions.extend(order.holder.map(Holder::to_extension));
+
+        let leaf = Cert::from_der(params.signed_by(order.key, &self.issuer)?.into())?;
+        let intermediates = self.chain.iter().filter(|cert| !self.roots.contains(cert)).cloned();
+        Ok([leaf].into_iter().chain(intermediates).collect())
+    }
+}
+
+impl Keyed {
+    /// Makes a root, or with a `parent` an intermediate that can sign only leaves.
+    pub fn new_ca(
+        title: &str,
+        parent: Option<&Self>,
+        lifetime: Duration,
+        now: Timestamp,
+    ) -> Result<Self, Error> {
+        let key = PrivateKey::generate(KeyType::EcP256)?;
+        // Overlapping CAs get different subjects, as some clients pick an issuer by name alone.
+        let name = format!("{title} {}", hex::encode(random::<4>()?));
+        let mut params =
+            params(&name, now, lifetime, parent.map_or(Timestamp::MAX, |parent| parent.cert.not_after))?;
+        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(u8::from(parent.is_none())));
+        params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+        let cert = match parent {
+            Some(parent) => {
+                params.signed_by(&key, &Issuer::from_ca_cert_der(parent.cert.der(), parent.key.clone())?)
+            }
+            None => params.self_signed(&key),
+        }?;
+        Ok(Self { cert: Cert::from_der(cert.into())?, key })
+    }
+}
+
+/// `depth` is the number of CAs between `cert` and a leaf.
+fn check_may_sign(cert: &Cert, depth: u32) -> Result<(), Error> {
+    let x509 = cert.x509()?;
+    let constraints = x509.basic_constraints().ok().flatten().map(|extension| extension.value);
+    let fault = if !x509.is_ca() {
+        "is not a CA: it lacks `basicConstraints = CA:TRUE`"
+    } else if x509.key_usage().ok().flatten().is_some_and(|usage| !usage.value.key_cert_sign()) {
+        "may not sign certificates: its key usage lacks `keyCertSign`"
+    } else if constraints
+        .and_then(|constraints| constraints.path_len_constraint)
+        .is_some_and(|max| max < depth)
+    {
+        "has a `pathlen` that allows no further CA below it"
+    } else {
+        return Ok(());
+    };
+    Err(Error::new(format!("the certificate `{}` {fault}", x509.subject())))
+}
+
+fn params(
+    common_name: &str,
+    now: Timestamp,
+    lifetime: Duration,
+    limit: Timestamp,
+) -> Result<CertificateParams, Error> {
+    let time = |time: Option<Timestamp>| {
+        time.and_then(|time| OffsetDateTime::from_unix_timestamp(time.as_second()).ok())
+            .ok_or_else(|| Error::new("the validity period is out of range"))
+    };
+    let mut serial = random::<16>()?;
+    // Positive, and always of the same length.
+    serial[0] = serial[0] & 0x7f | 0x40;
+
+    let mut params = CertificateParams::default();
+    params.distinguished_name = DistinguishedName::new();
+    params.distinguished_name.push(DnType::CommonName, common_name);
+    params.serial_number = Some(SerialNumber::from_slice(&serial));
+    params.not_before = time(now.checked_sub(BACKDATE).ok())?;
+    params.not_after = time(now.checked_add(lifetime).ok().map(|end| end.min(limit)))?;
+    params.use_authority_key_identifier_extension = true;
+    Ok(params)
+}
+
+fn random<const N: usize>() -> Result<[u8; N], Error> {
+    let mut bytes = [0; N];
+    aws_lc_rs::rand::fill(&mut bytes).map_err(|_| Error::new("the system has no randomness to give"))?;
+    Ok(bytes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const NOW: Timestamp = Timestamp::constant(1_800_000_000, 0);
+    const HOUR: Duration = Duration::from_hours(1);
+
+    fn sign(
+        signer: &Signer,
+        lifetime: Duration,
+        holder: Option<&Holder>,
+        now: Timestamp,
+    ) -> Result<Vec<Cert>, Error> {
+        let key = PrivateKey::generate(KeyType::EcP256)?.public()?;
+        let subject = Subject { common_name: "db".into(), sans: vec!["db".parse()?] };
+        signer.sign(&Order { key: &key, subject: &subject, lifetime, purpose: Purpose::Both, holder }, now)
+    }
+
+    fn two_levels() -> (Keyed, Keyed) {
+        let root = Keyed::new_ca("root", None, 2 * HOUR, NOW).unwrap();
+        let intermediate = Keyed::new_ca("intermediate", Some(&root), 9 * HOUR, NOW).unwrap();
+        (root, intermediate)
+    }
+
+    #[test]
+    fn no_leaf_outlives_its_chain() {
+        let (root, intermediate) = two_levels();
+        let signer = Signer::new(intermediate.key, vec![intermediate.cert], vec![root.cert]).unwrap();
+        assert_eq!(sign(&signer, HOUR, None, NOW).unwrap()[0].not_after, NOW + HOUR);
+        assert_eq!(sign(&signer, 5 * HOUR, None, NOW).unwrap()[0].not_after, NOW + 2 * HOUR);
+        assert!(sign(&signer, HOUR, None, NOW + 2 * HOUR).unwrap_err().to_string().contains("expired"));
+    }
+
+    #[test]
+    fn a_leaf_names_its_pod_and_is_due_at_two_thirds() {
+        let (root, _) = two_levels();
+        let signer = Signer::new(root.key, vec![root.cert.clone()], vec![root.cert]).unwrap();
+        let holder = Holder { namespace: "shop".into(), name: "db-0".into(), uid: "1234".into() };
+        let chain = sign(&signer, HOUR, Some(&holder), NOW).unwrap();
+        assert_eq!(chain.len(), 1, "the root is not part of the chain");
+        assert_eq!(chain[0].holder(), Some(holder));
+        assert_eq!(chain[0].renewal_due().round(jiff::Unit::Second).unwrap(), NOW + Duration::from_mins(40));
+    }
+
+    #[test]
+    fn refuses_a_ca_whose_parts_do_not_fit() {
+        let ((root, intermediate), (other_root, other)) = (two_levels(), two_levels());
+        let refusal = |key: &Keyed, chain: &[&Keyed], root: &Keyed| {
+            let chain = chain.iter().map(|ca| ca.cert.clone()).collect();
+            Signer::new(key.key.clone(), chain, vec![root.cert.clone()]).unwrap_err().to_string()
+        };
+        assert!(refusal(&other, &[&intermediate], &root).contains("key does not belong"));
+        assert!(refusal(&intermediate, &[&intermediate], &other_root).contains("does not lead to"));
+        assert!(refusal(&intermediate, &[&intermediate, &other], &root).contains("followed by"));
+        let third = Keyed::new_ca("third", Some(&intermediate), HOUR, NOW).unwrap();
+        assert!(refusal(&third, &[&third, &intermediate], &root).contains("pathlen"));
+    }
+}

@@ -1,0 +1,145 @@
+//! One-time tokens, in the shape that step-ca and its clients read.
+
+mod provisioner;
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use jsonwebtoken::{Algorithm, DecodingKey, EncodingKey, Header, Validation};
+pub use provisioner::ProvisionerKey;
+use secrecy::SecretString;
+use serde::{Deserialize, Serialize};
+
+use crate::pki::{PrivateKey, Subject};
+
+/// What the clocks of two replicas may differ by.
+const SKEW_SECONDS: i64 = 60;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Claims {
+    pub iss: String,
+    pub sub: String,
+    pub sans: Vec<String>,
+    pub aud: String,
+    /// The fingerprint of the root, with which a step client finds its trust.
+    pub sha: String,
+    pub iat: i64,
+    pub nbf: i64,
+    pub exp: i64,
+    pub jti: String,
+    /// Deleting this Secret is what uses up a token of the built-in CA.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub secret: Option<SecretRef>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SecretRef {
+    pub namespace: String,
+    pub name: String,
+}
+
+/// Why a token was refused. It never quotes the token.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    #[error("the token is malformed, or was not signed by this CA")]
+    Forged,
+    #[error("the token has expired")]
+    Expired,
+    #[error("the token is not valid yet")]
+    Early,
+    #[error("the token could not be signed")]
+    Signing,
+    #[error("wrong password: it does not decrypt the key")]
+    WrongPassword,
+    #[error("the encrypted key is not a P-256 JWK under PBES2-HS256+A128KW and AES-GCM")]
+    UnsupportedKey,
+}
+
+impl Claims {
+    /// The issuer adds `iss`, `aud` and `sha`.
+    pub fn new(id: &str, subject: &Subject, lifetime: Duration, now: Timestamp) -> Self {
+        let iat = now.as_second();
+        Self {
+            sub: subject.common_name.clone(),
+            sans: subject.sans.iter().map(ToString::to_string).collect(),
+            jti: id.to_owned(),
+            iat,
+            nbf: iat,
+            exp: iat.saturating_add_unsigned(lifetime.as_secs()),
+            ..Self::default()
+        }
+    }
+}
+
+/// Signs and checks the built-in CA's tokens. The keys derive from CA keys, so replicas agree on
+/// them, nothing more needs a backup, and a root that retires takes its tokens with it.
+pub struct TokenKeys(Vec<aws_lc_rs::hmac::Tag>);
+
+impl TokenKeys {
+    /// The first key signs, and all of them verify.
+    pub fn derive<'a>(keys: impl IntoIterator<Item = &'a PrivateKey>) -> Self {
+        Self(keys.into_iter().map(|key| key.derive("gatehouse one-time tokens")).collect())
+    }
+
+    pub fn mint(&self, claims: &Claims) -> Result<SecretString, Error> {
+        let key = self
+            .0
+            .first()
+            .and_then(|key| EncodingKey::from_secret(key.as_ref()).ok())
+            .ok_or(Error::Signing)?;
+        sign(&Header::new(Algorithm::HS256), claims, &key)
+    }
+
+    pub fn verify(&self, token: &str, now: Timestamp) -> Result<Claims, Error> {
+        // Only the signature: the library would read the clock itself, and skip `nbf`.
+        let mut validation = Validation::new(Algorithm::HS256);
+        validation.validate_exp = false;
+        validation.validate_aud = false;
+        let decode =
+            |key: &[u8]| jsonwebtoken::decode::<Claims>(token, &DecodingKey::from_secret(key)?, &validation);
+        let claims = self.0.iter().find_map(|key| decode(key.as_ref()).ok()).ok_or(Error::Forged)?.claims;
+        match now.as_second() {
+            now if now >= claims.exp => Err(Error::Expired),
+            now if now + SKEW_SECONDS < claims.nbf => Err(Error::Early),
+            _ => Ok(claims),
+        }
+    }
+}
+
+/// Whether `token` claims to be for `audience`. It proves nothing, but spares the API server a
+/// TokenReview of plain junk.
+pub fn claims_audience(token: &str, audience: &str) -> bool {
+    #[derive(Deserialize)]
+    struct Audiences {
+        aud: Vec<String>,
+    }
+    jsonwebtoken::dangerous::insecure_decode_claims::<Audiences>(token)
+        .is_ok_and(|claims| claims.aud.iter().any(|claimed| claimed == audience))
+}
+
+fn sign(header: &Header, claims: &Claims, key: &EncodingKey) -> Result<SecretString, Error> {
+    jsonwebtoken::encode(header, claims, key).map(Into::into).map_err(|_| Error::Signing)
+}
+
+#[cfg(test)]
+mod tests {
+    use secrecy::ExposeSecret;
+
+    use super::*;
+    use crate::pki::KeyType;
+
+    #[test]
+    fn a_token_holds_only_in_its_time_and_under_a_trusted_key() {
+        let [old, new] = [(); 2].map(|()| PrivateKey::generate(KeyType::EcP256).unwrap());
+        let (now, lifetime) = (Timestamp::constant(1_800_000_000, 0), Duration::from_mins(5));
+        let claims = Claims::new("id", &Subject { common_name: "db".into(), sans: vec![] }, lifetime, now);
+        let token = TokenKeys::derive([&old]).mint(&claims).unwrap();
+        let token = token.expose_secret();
+
+        let overlapping = TokenKeys::derive([&new, &old]);
+        assert_eq!(overlapping.verify(token, now), Ok(claims));
+        assert_eq!(overlapping.verify(token, now + lifetime), Err(Error::Expired));
+        assert_eq!(overlapping.verify(token, now - lifetime), Err(Error::Early));
+        assert_eq!(TokenKeys::derive([&new]).verify(token, now), Err(Error::Forged));
+    }
+}

@@ -1,0 +1,113 @@
+//! Names that users, manifests and more than one part of Gatehouse agree on.
+
+/// A namespace opts in with this label and value.
+pub const ENABLED_LABEL: (&str, &str) = ("autocert.step.sm", "enabled");
+/// Selects the namespaces that carry [`ENABLED_LABEL`].
+pub const ENABLED_SELECTOR: &str = "autocert.step.sm=enabled";
+
+/// On a token Secret, with the value `true`.
+pub const TOKEN_LABEL: &str = "autocert.step.sm/token";
+/// The key of a token Secret that holds the token.
+pub const TOKEN_KEY: &str = "token";
+/// On a token Secret. The collector reads metadata only, so the expiry has to be there.
+pub const TOKEN_EXPIRY_ANNOTATION: &str = "gatehouse.dev/expires-at";
+/// On a pod. It has no UID at admission, so this is what ties its token to it.
+pub const TOKEN_ID_LABEL: &str = "gatehouse.dev/token-id";
+
+/// The trust bundle in each enabled namespace.
+pub const BUNDLE_CONFIG_MAP: &str = "gatehouse-ca-bundle";
+pub const BUNDLE_KEY: &str = "ca.crt";
+
+/// The audience of the projected token, which makes it useless against the API server.
+pub const AUDIENCE: &str = "gatehouse.dev/authority";
+/// Names the pod that presents a one-time token, which saves the authority a list.
+pub const POD_HEADER: &str = "gatehouse-pod";
+
+pub const SIGNER: &str = "gatehouse.dev/workload";
+pub const FIELD_MANAGER: &str = "gatehouse";
+
+/// Where containers find their certificate, unless they ask for another path.
+pub const CERTS_DIR: &str = "/var/run/autocert.step.sm";
+/// Where the agent, and only the agent, finds its ServiceAccount token and the trust bundle.
+pub const ENROLMENT_DIR: &str = "/var/run/gatehouse.dev";
+
+/// The paths in `manifests/webhooks`.
+pub mod route {
+    pub const PODS: &str = "/mutate";
+    pub const WORKLOADS: &str = "/validate/workloads";
+    pub const INTERNAL_DOMAIN: &str = "/webhooks/admission/validate-internal-domain";
+    pub const NAMESPACES: &str = "/validate/namespaces";
+}
+
+/// One installation of Gatehouse. Its Deployment, Service and Lease all have its name.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Installation {
+    pub namespace: String,
+    pub name: String,
+}
+
+impl Installation {
+    pub fn workload_ca_secret(&self) -> String {
+        format!("{}-ca", self.name)
+    }
+
+    pub fn serving_ca_secret(&self) -> String {
+        format!("{}-webhook-tls", self.name)
+    }
+}
+
+impl std::fmt::Display for Installation {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}/{}", self.namespace, self.name)
+    }
+}
+
+/// How the webhook instructs the agent.
+pub mod env {
+    pub const CA_URL: &str = "STEP_CA_URL";
+    pub const FINGERPRINT: &str = "STEP_FINGERPRINT";
+    pub const TOKEN: &str = "STEP_TOKEN";
+    pub const NOT_AFTER: &str = "STEP_NOT_AFTER";
+    pub const DURATION: &str = "DURATION";
+    pub const MODE: &str = "MODE";
+    pub const POD_NAME: &str = "POD_NAME";
+
+    pub const AUTHORITY_URL: &str = "GATEHOUSE_AUTHORITY_URL";
+    pub const DIR: &str = "GATEHOUSE_DIR";
+    pub const KEY_TYPE: &str = "GATEHOUSE_KEY_TYPE";
+    pub const FORMATS: &str = "GATEHOUSE_FORMATS";
+    pub const PKCS12_PASSWORD: &str = "GATEHOUSE_PKCS12_PASSWORD";
+    pub const PATIENCE: &str = "GATEHOUSE_PATIENCE";
+    pub const POD_IPS: &str = "GATEHOUSE_POD_IPS";
+    pub const RELOAD_PROCESS: &str = "GATEHOUSE_RELOAD_PROCESS";
+    pub const RELOAD_SIGNAL: &str = "GATEHOUSE_RELOAD_SIGNAL";
+    pub const RELOAD_URL: &str = "GATEHOUSE_RELOAD_URL";
+}
+
+/// Whether `text` can name a namespace or a Service.
+pub fn is_dns_label(text: &str) -> bool {
+    text.len() <= 63 && !text.contains('.') && is_object_name(text)
+}
+
+/// Whether `text` can name a Secret or a pod. Names end up in URLs and selectors, so every name
+/// from outside passes through here first.
+pub fn is_object_name(text: &str) -> bool {
+    let allowed = |c: u8| c.is_ascii_lowercase() || c.is_ascii_digit() || c == b'-';
+    text.len() <= 253
+        && text.split('.').all(|part| {
+            !part.is_empty() && !part.starts_with('-') && !part.ends_with('-') && part.bytes().all(allowed)
+        })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_that_would_change_a_url_are_not_object_names() {
+        for name in ["", "..", "a/b", "a?b", "a b", "a%2fb", "A", "-a", "a.", "a,b=c"] {
+            assert!(!is_object_name(name), "{name}");
+        }
+        assert!(is_object_name("db.shop-1") && !is_dns_label("db.shop-1"));
+    }
+}

@@ -1,0 +1,110 @@
+//! Points an API server's Deployment at the generated objects. A second run changes nothing.
+
+use serde_json::{Value, json};
+
+use super::{Folders, Generated};
+use crate::config::{Error, yaml};
+
+const CONFIG_VOLUME: &str = "admission-config";
+const KUBECONFIG_VOLUME: &str = "admission-kubeconfigs";
+
+/// With no `container`, it is the one named `kube-apiserver`, or else the only one.
+pub fn inject(
+    deployment: &mut Value,
+    container: Option<&str>,
+    generated: &Generated,
+    objects: &[Value; 2],
+) -> Result<(), Error> {
+    if deployment["kind"] != "Deployment" {
+        return Err(Error::new(format!("expected a Deployment, and found the kind {}", deployment["kind"])));
+    }
+    // From here on, every list and map has the shape that the edits expect.
+    yaml::typed::<k8s_openapi::api::apps::v1::Deployment>(deployment)?;
+    let pod = deployment.pointer_mut("/spec/template/spec").filter(|pod| pod.is_object());
+    let pod = pod.ok_or_else(|| Error::new("the Deployment has no pod template"))?;
+
+    let containers = list(pod, "containers");
+    let names: Vec<_> = containers
+        .iter()
+        .map(|container| container["name"].as_str().unwrap_or_default().to_owned())
+        .collect();
+    let wanted = container.unwrap_or("kube-apiserver");
+    let index = names
+        .iter()
+        .position(|name| name == wanted)
+        .or((container.is_none() && names.len() == 1).then_some(0));
+    let container = index.and_then(|index| containers.get_mut(index)).ok_or_else(|| {
+        Error::new(format!(
+            "the Deployment has no container `{wanted}`; choose from {} with --container",
+            names.join(", ")
+        ))
+    })?;
+
+    set_flags(container, generated)?;
+    let folders = Folders::mounted();
+    for (name, path) in [(CONFIG_VOLUME, folders.configs), (KUBECONFIG_VOLUME, folders.kubeconfigs)] {
+        let mounts = list(container, "volumeMounts");
+        if let Some(other) = mounts.iter().find(|mount| mount["mountPath"] == path && mount["name"] != name) {
+            return Err(Error::new(format!(
+                "the volume {} is already mounted at {path}; remove that mount",
+                other["name"]
+            )));
+        }
+        upsert(mounts, json!({"name": name, "mountPath": path, "readOnly": true}));
+    }
+    // The mode is the API server's default; without it, each run would look like a change.
+    let [config_map, secret] = objects.each_ref().map(|object| &object["metadata"]["name"]);
+    upsert(
+        list(pod, "volumes"),
+        json!({"name": CONFIG_VOLUME, "configMap": {"name": config_map, "defaultMode": 0o644}}),
+    );
+    upsert(
+        list(pod, "volumes"),
+        json!({"name": KUBECONFIG_VOLUME, "secret": {"secretName": secret, "defaultMode": 0o644}}),
+    );
+    Ok(())
+}
+
+/// Replaces our flags wherever they are, in the form `--flag=value` or `--flag value`.
+fn set_flags(container: &mut Value, generated: &Generated) -> Result<(), Error> {
+    let is_ours = |word: &str| generated.flags.iter().any(|(flag, _)| *flag == word);
+    let words =
+        ["command", "args"].into_iter().flat_map(|key| container[key].as_array().into_iter().flatten());
+    if words.into_iter().any(|word| word.as_str().is_some_and(|word| matches!(word, "-c" | "-ec" | "-ce"))) {
+        return Err(Error::new(
+            "the API server is started by a shell script, which added flags would not reach; start it directly",
+        ));
+    }
+    for key in ["command", "args"] {
+        let mut is_value = false;
+        container.get_mut(key).and_then(Value::as_array_mut).into_iter().for_each(|words| {
+            words.retain(|word| {
+                let word = word.as_str().unwrap_or_default();
+                !std::mem::replace(&mut is_value, is_ours(word))
+                    && !is_ours(word.split('=').next().unwrap_or(word))
+            });
+        });
+    }
+    let key =
+        if container["command"].is_array() && !container["args"].is_array() { "command" } else { "args" };
+    list(container, key).extend(generated.flags().map(Value::from));
+    Ok(())
+}
+
+fn upsert(items: &mut Vec<Value>, item: Value) {
+    match items.iter_mut().find(|existing| existing["name"] == item["name"]) {
+        Some(existing) => *existing = item,
+        None => items.push(item),
+    }
+}
+
+/// The list under `key`, which is made if it is absent.
+fn list<'a>(object: &'a mut Value, key: &str) -> &'a mut Vec<Value> {
+    match &mut object[key] {
+        Value::Array(items) => items,
+        other => {
+            *other = json!([]);
+            other.as_array_mut().expect("it was made a list on the line above")
+        }
+    }
+}

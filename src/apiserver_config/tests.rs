@@ -1,0 +1,115 @@
+use super::*;
+
+const KUBECONFIG: &str = "kubeconfig: {kind: Config, users: []}";
+
+fn generate(input: &str) -> Result<Generated, Error> {
+    Plugins::parse(input.as_bytes())?.generate(&Folders::mounted())
+}
+
+fn file_of(plugin: &str, fields: &str) -> Option<Value> {
+    let generated = generate(&format!("enabledPlugins: [{{name: {plugin}, {fields}}}]")).unwrap();
+    let file = generated.configs.get(&format!("{}.yaml", plugin.to_lowercase()));
+    assert_eq!(generated.configs[INDEX_FILE].contains(plugin), file.is_some());
+    file.map(|text| yaml::settings(text.as_bytes()).unwrap())
+}
+
+#[test]
+fn a_plugin_reads_our_kubeconfig_or_none() {
+    let theirs = "kubeConfigFile: /etc/shadow, KUBECONFIGFILE: /etc/shadow, kept: 1";
+    let webhook = |version, kind| {
+        format!("config: {{apiVersion: apiserver.config.k8s.io/{version}, kind: {kind}, {theirs}}}")
+    };
+    for (plugin, config, pointer) in [
+        ("ValidatingAdmissionWebhook", webhook("v1", "WebhookAdmissionConfiguration"), ""),
+        ("MutatingAdmissionWebhook", webhook("v1alpha1", "WebhookAdmission"), ""),
+        (
+            "ImagePolicyWebhook",
+            format!("config: {{imagePolicy: {{{theirs}}}, IMAGEPOLICY: {{{theirs}}}}}"),
+            "/imagePolicy",
+        ),
+    ] {
+        let mounted =
+            format!("/etc/kubernetes/admission-kubeconfigs/{}-kubeconfig.yaml", plugin.to_lowercase());
+        assert_eq!(file_of(plugin, ""), None);
+        for (fields, path, kept) in [
+            (KUBECONFIG.to_owned(), mounted.as_str(), Value::Null),
+            (format!("{config}, {KUBECONFIG}"), &mounted, json!(1)),
+            (config.clone(), "", json!(1)),
+        ] {
+            let file = file_of(plugin, &fields).unwrap();
+            let holder = file.pointer(pointer).unwrap();
+            assert_eq!((&holder["kubeConfigFile"], &holder["kept"]), (&json!(path), &kept));
+            assert!(!file.to_string().contains("shadow"), "{file}");
+        }
+    }
+}
+
+#[test]
+fn other_configs_pass_through_as_maps_or_text() {
+    assert_eq!(file_of("PodSecurity", "config: {a: 1}"), Some(json!({"a": 1})));
+    assert_eq!(file_of("PodSecurity", "config: 'a: 1'"), Some(json!({"a": 1})));
+}
+
+#[test]
+fn the_hash_covers_key_names() {
+    let name = |plugin| {
+        generate(&format!("enabledPlugins: [{{name: {plugin}, {KUBECONFIG}}}]")).unwrap().objects("x", None)
+            [1]["metadata"]["name"]
+            .clone()
+    };
+    assert_ne!(name("A"), name("B"));
+    assert_eq!(name("A").as_str().unwrap().strip_prefix("x-admission-kubeconfigs-").unwrap().len(), 8);
+}
+
+#[test]
+fn injects_into_the_right_container_once() {
+    let generated = generate(include_str!("../../examples/apiserver-config.yaml")).unwrap();
+    let objects = generated.objects("kube-apiserver", None);
+    let mut deployment =
+        yaml::documents(include_bytes!("../../examples/apiserver-deployment.yaml")).unwrap().remove(0);
+    let containers = |deployment: &Value| deployment["spec"]["template"]["spec"]["containers"].clone();
+    let before = containers(&deployment);
+    deployment["spec"]["template"]["spec"]["containers"][1]["command"]
+        .as_array_mut()
+        .unwrap()
+        .extend(["--disable-admission-plugins".into(), "Old".into()]);
+
+    inject(&mut deployment, None, &generated, &objects).unwrap();
+    let once = deployment.clone();
+    inject(&mut deployment, None, &generated, &objects).unwrap();
+    assert_eq!(deployment, once);
+    assert_eq!(containers(&once)[0], before[0]);
+    let expected = [
+        "kube-apiserver",
+        "--etcd-servers=https://etcd:2379",
+        "--admission-control-config-file=/etc/kubernetes/admission/admission-configuration.yaml",
+        "--enable-admission-plugins=MutatingAdmissionWebhook,ValidatingAdmissionWebhook,PodSecurity",
+        "--disable-admission-plugins=AlwaysPullImages",
+    ];
+    assert_eq!(containers(&once)[1]["command"], json!(expected));
+    let error = inject(&mut deployment, Some("api"), &generated, &objects).unwrap_err();
+    assert!(error.to_string().contains("choose from tunnel, kube-apiserver"), "{error}");
+}
+
+#[test]
+fn bad_input_gets_the_cause() {
+    for (plugin, cause) in [
+        ("{name: ../etc}", "no valid file name"),
+        ("{name: A}, {name: a}", "listed twice"),
+        ("{name: Off}", "listed twice"),
+        ("{name: MutatingAdmissionWebhook, config: {kind: Pod}}", "the kind is `Pod`"),
+        ("{name: ImagePolicyWebhook, config: {a: 1}}", "a map under `imagePolicy`"),
+        ("{name: ImagePolicyWebhook, config: {imagePolicy: 3}}", "a map under `imagePolicy`"),
+        (
+            "{name: A, kubeconfig: {users: [{user: {client-certificate-data: anVuaw==}}]}}",
+            "`client-certificate-data`: no PEM block",
+        ),
+        ("{name: A, kubconfig: {}}", "unknown key `enabledPlugins.0.kubconfig`"),
+    ] {
+        let error = generate(&format!("{{enabledPlugins: [{plugin}], disabledPlugins: ['Off']}}"))
+            .err()
+            .unwrap()
+            .to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+}

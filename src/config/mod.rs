@@ -1,0 +1,264 @@
+//! The config file: autocert's keys and ours. A [`Config`] from [`Config::parse`] is consistent.
+
+pub mod delivery;
+pub mod duration;
+mod grant;
+mod sections;
+mod url;
+pub mod yaml;
+
+use std::{collections::BTreeMap, fmt::Display, path::PathBuf, time::Duration};
+
+pub use grant::Grant;
+use k8s_openapi::api::core::v1::{Container, LocalObjectReference, Volume};
+pub use sections::{Ca, Csr, InternalDomain, Kind, NamespaceProtection, Registration, TokenCollector};
+use serde::Deserialize;
+
+pub use self::url::BaseUrl;
+use crate::wellknown::{is_dns_label, is_object_name};
+
+/// The most that a ConfigMap can hold.
+pub const MAX_SIZE: usize = 1 << 20;
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Config {
+    pub log_format: LogFormat,
+    address: Option<String>,
+    pub service: Option<String>,
+    cluster_domain: Option<String>,
+    trust_domain: Option<String>,
+
+    pub ca: Ca,
+    pub ca_url: Option<BaseUrl>,
+    #[serde(rename = "rootCAPath")]
+    pub root_ca_path: Option<PathBuf>,
+    pub provisioner_password_path: Option<PathBuf>,
+
+    #[serde(deserialize_with = "duration::optional")]
+    cert_lifetime: Option<Duration>,
+    #[serde(deserialize_with = "duration::optional")]
+    min_cert_lifetime: Option<Duration>,
+    #[serde(deserialize_with = "duration::optional")]
+    max_cert_lifetime: Option<Duration>,
+    #[serde(deserialize_with = "duration::optional")]
+    token_lifetime: Option<Duration>,
+
+    name_policy: Option<Level>,
+    restrict_certificates_to_namespace: Option<bool>,
+    pub allowed_names: BTreeMap<String, Vec<Grant>>,
+
+    pub enrollment: Enrollment,
+    pub bootstrapper: Container,
+    pub renewer: Container,
+    pub certs_volume: Option<Volume>,
+    pub image_pull_secrets: Vec<LocalObjectReference>,
+
+    pub token_collector: TokenCollector,
+    pub registration: Registration,
+    pub internal_domain: InternalDomain,
+    pub namespace_protection: NamespaceProtection,
+    pub csr: Csr,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum LogFormat {
+    #[default]
+    Json,
+    Text,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Enrollment {
+    #[default]
+    TokenSecret,
+    ServiceAccount,
+}
+
+/// The value of `namePolicy`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Level {
+    Open,
+    Namespace,
+    Strict,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Lifetimes {
+    pub default: Duration,
+    pub min: Duration,
+    pub max: Duration,
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Error(String);
+
+impl Error {
+    pub fn new(reason: impl Into<String>) -> Self {
+        Self(reason.into())
+    }
+
+    pub fn at(key: &str, reason: impl Display) -> Self {
+        Self(format!("`{key}`: {reason}"))
+    }
+}
+
+impl Config {
+    pub fn parse(bytes: &[u8]) -> Result<Self, Error> {
+        let config: Self = yaml::settings(bytes)?;
+        config.check_names()?;
+        config.check_issuing()?;
+        config.internal_domain.check()?;
+        config.csr.check()?;
+        config
+            .namespace_protection
+            .kinds
+            .iter()
+            .try_for_each(|kind| kind.check("namespaceProtection.kinds"))?;
+        Ok(config)
+    }
+
+    /// The port of autocert's `address`.
+    pub fn port(&self) -> Option<u16> {
+        self.address.as_ref()?.rsplit_once(':')?.1.parse().ok()
+    }
+
+    pub fn cluster_domain(&self) -> String {
+        self.cluster_domain.as_deref().unwrap_or("cluster.local").trim_matches('.').to_ascii_lowercase()
+    }
+
+    pub fn trust_domain(&self) -> String {
+        self.trust_domain.clone().unwrap_or_else(|| self.cluster_domain())
+    }
+
+    pub fn name_policy(&self) -> Level {
+        self.name_policy.or(self.restriction()).unwrap_or(Level::Open)
+    }
+
+    pub fn token_lifetime(&self) -> Duration {
+        self.token_lifetime.unwrap_or(Duration::from_mins(5))
+    }
+
+    /// A default gives way to a value that is set, so that setting one key never breaks another.
+    pub fn lifetimes(&self) -> Lifetimes {
+        let (day, short) = (Duration::from_hours(24), Duration::from_mins(5));
+        let unless_set = day
+            .max(self.min_cert_lifetime.unwrap_or(short))
+            .min(self.max_cert_lifetime.unwrap_or(Duration::MAX));
+        let default = self.cert_lifetime.unwrap_or(unless_set);
+        Lifetimes {
+            default,
+            min: self.min_cert_lifetime.unwrap_or(short.min(default)),
+            max: self.max_cert_lifetime.unwrap_or(day.max(default)),
+        }
+    }
+
+    fn restriction(&self) -> Option<Level> {
+        self.restrict_certificates_to_namespace.map(|on| if on { Level::Namespace } else { Level::Open })
+    }
+
+    fn check_names(&self) -> Result<(), Error> {
+        if self.restriction().is_some_and(|restriction| restriction != self.name_policy()) {
+            return Err(Error::at(
+                "namePolicy",
+                "it conflicts with `restrictCertificatesToNamespace`; keep one of the two",
+            ));
+        }
+        for (key, domain) in [("clusterDomain", self.cluster_domain()), ("trustDomain", self.trust_domain())]
+        {
+            if !is_object_name(&domain) {
+                return Err(Error::at(key, format!("`{domain}` is not a domain such as `cluster.local`")));
+            }
+        }
+        if let Some(key) = self.allowed_names.keys().find(|key| *key != "*" && !is_dns_label(key)) {
+            return Err(Error::at("allowedNames", format!("`{key}` is neither a namespace name nor \"*\"")));
+        }
+        if let Some(address) = self.address.as_ref().filter(|_| self.port().is_none()) {
+            return Err(Error::at("address", format!("`{address}` is not an address such as `:4443`")));
+        }
+        if let Some(service) = self.service.as_ref().filter(|service| !is_dns_label(service)) {
+            return Err(Error::at("service", format!("`{service}` is not a Service name")));
+        }
+        Ok(())
+    }
+
+    fn check_issuing(&self) -> Result<(), Error> {
+        let lifetimes = self.lifetimes();
+        if lifetimes.min > lifetimes.max {
+            return Err(Error::at("minCertLifetime", "it is longer than `maxCertLifetime`"));
+        }
+        lifetimes.check(lifetimes.default).map_err(|why| Error::at("certLifetime", why))?;
+        match &self.ca.secret_name {
+            Some(_) if self.ca_url.is_some() => {
+                Err(Error::at("ca.secretName", "`caUrl` names an issuer too; keep one of the two"))
+            }
+            Some(name) if !is_object_name(name) => {
+                Err(Error::at("ca.secretName", format!("`{name}` is not a Secret name")))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Lifetimes {
+    pub fn check(&self, lifetime: Duration) -> Result<Duration, String> {
+        if (self.min..=self.max).contains(&lifetime) {
+            return Ok(lifetime);
+        }
+        let [lifetime, min, max] = [lifetime, self.min, self.max].map(duration::display);
+        Err(format!(
+            "a lifetime of {lifetime} is out of range; choose from {min} (`minCertLifetime`) to {max} (`maxCertLifetime`)"
+        ))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_empty_file_gives_the_defaults() {
+        let config = Config::parse(b"# nothing\n").unwrap();
+        let Lifetimes { default, min, max } = config.lifetimes();
+        assert_eq!([default, min, max].map(|lifetime| lifetime.as_secs()), [86400, 300, 86400]);
+        assert_eq!((config.name_policy(), config.enrollment), (Level::Open, Enrollment::TokenSecret));
+    }
+
+    #[test]
+    fn lifetime_defaults_give_way() {
+        let lifetimes = |text: &str| Config::parse(text.as_bytes()).unwrap().lifetimes();
+        assert_eq!(lifetimes("certLifetime: 720h").max, Duration::from_hours(720));
+        assert_eq!(lifetimes("maxCertLifetime: 1h").default, Duration::from_hours(1));
+        assert_eq!(lifetimes("certLifetime: 1m").min, Duration::from_mins(1));
+    }
+
+    #[test]
+    fn a_bad_file_gets_the_key_and_the_reason() {
+        for (text, expected) in [
+            ("certLifetme: 1h", "unknown key `certLifetme`"),
+            ("renewer: {resources: {limts: {}}}", "unknown key `renewer.resources.limts`"),
+            ("certLifetime: 1d", "`certLifetime`: `1d` is not usable"),
+            ("tokenLifetime: 300", "`tokenLifetime`: `300` is not usable"),
+            ("{certLifetime: 2h, maxCertLifetime: 1h}", "`certLifetime`: a lifetime of 2h is out of range"),
+            ("enrollment: secret", "`enrollment`: unknown variant `secret`"),
+            ("{namePolicy: strict, restrictCertificatesToNamespace: true}", "conflicts"),
+            ("allowedNames: {shop: ['a b']}", "`allowedNames.shop[0]`: `a b` is not a valid name"),
+            ("caUrl: http://ca", "`caUrl`: `http://ca` is not a URL"),
+            ("csr: {signers: [kubernetes.io/kube-apiserver-client]}", "cluster admin"),
+            ("csr: {signers: ['example.com/*']}", "not a signer name"),
+            ("namespaceProtection: {kinds: [{resource: PersistentVolumeClaim}]}", "lower-case plural"),
+            (
+                "namespaceProtection: {kinds: [{group: apps/v1, resource: deployments}]}",
+                "leave out the version",
+            ),
+            ("internalDomain: {namespace: \"a' || true\"}", "`internalDomain.namespace`"),
+        ] {
+            let error = Config::parse(text.as_bytes()).unwrap_err().to_string();
+            assert!(error.contains(expected), "{text}: {error}");
+        }
+    }
+}

@@ -1,0 +1,194 @@
+//! YAML in and out, with the meaning that `kubectl` gives it. The only module that knows serde_yaml.
+
+use serde::{Deserialize, de::DeserializeOwned};
+use serde_json::Value;
+
+use super::Error;
+
+/// Reads every document that is not empty. JSON is YAML too.
+pub fn documents(bytes: &[u8]) -> Result<Vec<Value>, Error> {
+    let (text, _, damaged) = encoding_rs::UTF_8.decode(bytes);
+    if damaged {
+        return Err(Error::new("the text is not UTF-8; save it as UTF-8"));
+    }
+    let invalid = |error: &dyn std::fmt::Display| Error::new(format!("not valid YAML: {error}"));
+    let mut documents = Vec::new();
+    // Leave at the first error: after one, the iterator never ends.
+    for document in serde_yaml::Deserializer::from_str(&text) {
+        let mut yaml = serde_yaml::Value::deserialize(document).map_err(|error| invalid(&error))?;
+        // One pass leaves the merge keys that it brings in from an anchor that has its own.
+        while has_merge_key(&yaml) {
+            yaml.apply_merge().map_err(|error| invalid(&error))?;
+        }
+        let mut json = serde_json::to_value(yaml).map_err(|error| invalid(&error))?;
+        read_octal_modes(&mut json);
+        documents.extend((!json.is_null()).then_some(json));
+    }
+    Ok(documents)
+}
+
+/// Reads a settings file: its documents add up, and a key with no value counts as absent.
+pub fn settings<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Error> {
+    let mut merged = serde_json::Map::new();
+    for document in documents(bytes)? {
+        let Value::Object(entries) = document else {
+            return Err(Error::new("expected keys with values, such as `key: value`"));
+        };
+        for (key, value) in entries {
+            if merged.insert(key.clone(), value).is_some() {
+                return Err(Error::at(&key, "it is set in two documents of the file; keep one"));
+            }
+        }
+    }
+    let mut merged = Value::Object(merged);
+    drop_nulls(&mut merged);
+
+    // This also sees typos inside Kubernetes' own types, which would skip them in silence.
+    let mut unknown = Vec::new();
+    let mut note =
+        |path: serde_ignored::Path<'_>| unknown.push(format!("`{}`", path.to_string().replace(".?", "")));
+    let settings = serde_path_to_error::deserialize(serde_ignored::Deserializer::new(&merged, &mut note));
+    if !unknown.is_empty() {
+        return Err(Error::new(format!("unknown key {}", unknown.join(", "))));
+    }
+    settings.map_err(|error| located(&error))
+}
+
+/// Reads a part of a manifest. An error names the field.
+pub fn typed<T: DeserializeOwned>(value: &Value) -> Result<T, Error> {
+    serde_path_to_error::deserialize(value).map_err(|error| located(&error))
+}
+
+/// Writes one document that a YAML 1.1 reader, such as `kubectl`, reads back unchanged.
+pub fn to_string(value: &Value) -> Result<String, Error> {
+    // serde_yaml can't be told to quote, but it does quote a string that holds a control character.
+    const MARK: &str = "\u{1}quote\u{1}";
+    const WRITTEN_MARK: &str = "\"\\x01quote\\x01";
+    fn marked(value: &Value) -> Value {
+        let mark = |text: &str| if needs_quotes(text) { format!("{MARK}{text}") } else { text.to_owned() };
+        match value {
+            Value::String(text) => mark(text).into(),
+            Value::Array(items) => items.iter().map(marked).collect(),
+            Value::Object(entries) => entries.iter().map(|(key, value)| (mark(key), marked(value))).collect(),
+            other => other.clone(),
+        }
+    }
+    let yaml = serde_yaml::to_string(&marked(value)).map_err(|error| Error::new(error.to_string()))?;
+    Ok(yaml.replace(WRITTEN_MARK, "\""))
+}
+
+pub fn to_stream<'a>(values: impl IntoIterator<Item = &'a Value>) -> Result<String, Error> {
+    Ok(values.into_iter().map(to_string).collect::<Result<Vec<_>, _>>()?.join("---\n"))
+}
+
+/// Text that is a string in YAML 1.2, and a boolean, a number or a merge key in 1.1.
+fn needs_quotes(text: &str) -> bool {
+    let numeric = |c: char| c.is_ascii_hexdigit() || "+-_.xXoO".contains(c);
+    ["y", "n", "yes", "no", "on", "off", "<<"].iter().any(|word| text.eq_ignore_ascii_case(word))
+        || (text.trim_start_matches(['+', '-', '.']).starts_with(|c: char| c.is_ascii_digit())
+            && text.chars().all(numeric))
+}
+
+fn has_merge_key(yaml: &serde_yaml::Value) -> bool {
+    match yaml {
+        serde_yaml::Value::Mapping(entries) => {
+            entries.contains_key("<<") || entries.values().any(has_merge_key)
+        }
+        serde_yaml::Value::Sequence(items) => items.iter().any(has_merge_key),
+        _ => false,
+    }
+}
+
+/// YAML 1.2 reads `0644` as text. In a volume's mode it is the number that `kubectl` would send.
+fn read_octal_modes(value: &mut Value) {
+    match value {
+        Value::Object(entries) => {
+            let is_item = entries.contains_key("path");
+            for (key, value) in entries {
+                let octal = value
+                    .as_str()
+                    .and_then(|text| text.strip_prefix('0'))
+                    .map(|text| u32::from_str_radix(text, 8));
+                match (key.as_str(), octal) {
+                    ("annotations" | "labels" | "data" | "stringData", _) => {}
+                    (key, Some(Ok(mode))) if key == "defaultMode" || (key == "mode" && is_item) => {
+                        *value = mode.into()
+                    }
+                    _ => read_octal_modes(value),
+                }
+            }
+        }
+        Value::Array(items) => items.iter_mut().for_each(read_octal_modes),
+        _ => {}
+    }
+}
+
+fn drop_nulls(value: &mut Value) {
+    match value {
+        Value::Object(entries) => {
+            entries.retain(|_, value| !value.is_null());
+            entries.values_mut().for_each(drop_nulls);
+        }
+        Value::Array(items) => items.iter_mut().for_each(drop_nulls),
+        _ => {}
+    }
+}
+
+fn located(error: &serde_path_to_error::Error<serde_json::Error>) -> Error {
+    match error.path().iter().next() {
+        Some(_) => Error::at(&error.path().to_string(), error.inner()),
+        None => Error::new(error.inner().to_string()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn files_as_people_save_them_read_like_clean_ones() {
+        let clean = "a: {x: 1, y2: 2}\nb: {defaultMode: 420}\n";
+        let utf16: Vec<u8> = format!("\u{feff}{clean}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+        for variant in [
+            "\u{feff}a: {x: 1, y2: 2}\r\nb:\r\n  defaultMode: 0644\r\n".as_bytes(),
+            b"---\n# nothing\n---\na: {x: 1, y2: 2}\n---\nb: {defaultMode: 0o644}\nc:\n",
+            b"a: {<<: {<<: {x: 1}}, y2: 2}\nb: {defaultMode: 420}",
+            b"{\n\t\"a\": {\"x\": 1, \"y2\": 2},\n\t\"b\": {\"defaultMode\": 420}\n}",
+            &utf16,
+        ] {
+            assert_eq!(settings::<Value>(variant), settings::<Value>(clean.as_bytes()));
+        }
+    }
+
+    #[test]
+    fn a_mode_in_an_annotation_stays_text() {
+        let read =
+            documents(b"annotations: {mode: '0600', path: x}\nitems: [{path: x, mode: 0600}]").unwrap();
+        assert_eq!(
+            read,
+            [json!({"annotations": {"mode": "0600", "path": "x"}, "items": [{"path": "x", "mode": 384}]})]
+        );
+    }
+
+    #[test]
+    fn ambiguous_files_get_the_cause() {
+        for (text, cause) in [
+            (&b"a: 1\n---\na: 2"[..], "two documents"),
+            (b"a: 1\na: 2", "duplicate entry"),
+            (b"a: [1\n---\nb: 2", "line 2"),
+            (b"- a", "expected keys"),
+            (b"a: caf\xe9", "UTF-8"),
+        ] {
+            let error = settings::<Value>(text).unwrap_err().to_string();
+            assert!(error.contains(cause), "{error}");
+        }
+    }
+
+    #[test]
+    fn quotes_what_kubectl_would_take_for_another_type() {
+        let written = to_string(&json!({"on": ["yes", "1_000", "0644", "plain"]})).unwrap();
+        assert_eq!(written, "\"on\":\n- \"yes\"\n- \"1_000\"\n- \"0644\"\n- plain\n");
+    }
+}

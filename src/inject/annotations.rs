@@ -1,0 +1,121 @@
+//! The pod annotations, and a reader that gathers what is wrong with them.
+
+use std::fmt::Display;
+
+use super::pod::Pod;
+use crate::policy::{Denial, summarise};
+
+pub const NAME: &str = "autocert.step.sm/name";
+pub const SANS: &str = "autocert.step.sm/sans";
+pub const DURATION: &str = "autocert.step.sm/duration";
+pub const INIT_FIRST: &str = "autocert.step.sm/init-first";
+pub const BOOTSTRAPPER_ONLY: &str = "autocert.step.sm/bootstrapper-only";
+pub const OWNER: &str = "autocert.step.sm/owner";
+pub const MODE: &str = "autocert.step.sm/mode";
+pub const STATUS: &str = "autocert.step.sm/status";
+pub const SPIFFE: &str = "gatehouse.dev/spiffe";
+pub const KEY_TYPE: &str = "gatehouse.dev/key-type";
+pub const FORMATS: &str = "gatehouse.dev/formats";
+pub const PKCS12_PASSWORD: &str = "gatehouse.dev/pkcs12-password";
+pub const MOUNT_PATH: &str = "gatehouse.dev/mount-path";
+pub const CONTAINERS: &str = "gatehouse.dev/containers";
+pub const RELOAD_PROCESS: &str = "gatehouse.dev/reload-process";
+pub const RELOAD_SIGNAL: &str = "gatehouse.dev/reload-signal";
+pub const RELOAD_URL: &str = "gatehouse.dev/reload-url";
+pub const VOLUME: &str = "gatehouse.dev/volume";
+
+pub const ALL: [&str; 18] = [
+    NAME,
+    SANS,
+    DURATION,
+    INIT_FIRST,
+    BOOTSTRAPPER_ONLY,
+    OWNER,
+    MODE,
+    STATUS,
+    SPIFFE,
+    KEY_TYPE,
+    FORMATS,
+    PKCS12_PASSWORD,
+    MOUNT_PATH,
+    CONTAINERS,
+    RELOAD_PROCESS,
+    RELOAD_SIGNAL,
+    RELOAD_URL,
+    VOLUME,
+];
+
+pub struct Reader<'a> {
+    pub pod: &'a Pod,
+    problems: Vec<String>,
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(pod: &'a Pod) -> Self {
+        Self { pod, problems: Vec::new() }
+    }
+
+    /// `None` when the annotation is absent, empty or bad.
+    pub fn parse<T, E: Display>(
+        &mut self,
+        key: &str,
+        parse: impl FnOnce(&'a str) -> Result<T, E>,
+    ) -> Option<T> {
+        parse(self.pod.annotation(key)?).map_err(|why| self.reject(key, why)).ok()
+    }
+
+    pub fn flag(&mut self, key: &str) -> bool {
+        self.parse(key, |text| text.to_ascii_lowercase().parse().map_err(|_| "write `true` or `false`"))
+            .unwrap_or(false)
+    }
+
+    pub fn list(&self, key: &str) -> impl Iterator<Item = &'a str> + use<'a> {
+        self.pod.annotation(key).unwrap_or_default().split(',').map(str::trim).filter(|item| !item.is_empty())
+    }
+
+    pub fn reject(&mut self, key: &str, why: impl Display) {
+        let value = if key == PKCS12_PASSWORD { "…" } else { self.pod.annotation(key).unwrap_or_default() };
+        let shown: String = value.chars().take(120).map(|c| if c.is_control() { ' ' } else { c }).collect();
+        let cut = if value.chars().nth(120).is_some() { "…" } else { "" };
+        self.problems.push(format!("annotation {key}=\"{shown}{cut}\": {why}"));
+    }
+
+    pub fn finish(self) -> Result<(), Denial> {
+        if self.problems.is_empty() {
+            Ok(())
+        } else {
+            Err(Denial::forbidden(summarise(&self.problems, "; ")))
+        }
+    }
+}
+
+/// A warning for each key under our prefixes that means nothing.
+pub fn misspelt(pod: &Pod) -> impl Iterator<Item = String> {
+    let keys = pod.metadata.annotations.iter().flatten().map(|(key, _)| key.as_str());
+    keys.filter(|key| !ALL.contains(key)).filter_map(|key| {
+        let word = key
+            .strip_prefix("autocert.step.sm/")
+            .or_else(|| key.strip_prefix("gatehouse.dev/"))?
+            .to_ascii_lowercase();
+        let distance = |known: &str| strsim::osa_distance(&word, known.rsplit('/').next().unwrap_or(known));
+        let hint = ALL.into_iter().min_by_key(|known| distance(known)).filter(|known| distance(known) <= 2);
+        let hint = hint.map(|known| format!("; did you mean {known}?")).unwrap_or_default();
+        Some(format!("annotation {key} is not one that Gatehouse knows{hint}"))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_reference_lists_exactly_these_annotations() {
+        let page = include_str!("../../docs/annotations.md");
+        let keys = page.lines().filter_map(|row| row.strip_prefix("| `")?.split('`').next());
+        let mut documented: Vec<_> = keys
+            .filter(|key| key.starts_with("autocert.step.sm/") || key.starts_with("gatehouse.dev/"))
+            .collect();
+        let mut known = super::ALL;
+        documented.sort_unstable();
+        known.sort_unstable();
+        assert_eq!(documented, known);
+    }
+}

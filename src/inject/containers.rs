@@ -1,0 +1,198 @@
+//! The containers that one pod gets, made from the templates.
+
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::{
+    Container, EnvVar, EnvVarSource, ExecAction, Lifecycle, LifecycleHandler, ObjectFieldSelector, Probe,
+    SecretKeySelector, VolumeMount,
+};
+
+use super::{Enrolment, Injection, options::Options, pod::Pod, template::Template, unique};
+use crate::{
+    config::{Enrollment, delivery::word, duration},
+    wellknown::{CERTS_DIR, ENROLMENT_DIR, TOKEN_KEY, env},
+};
+
+/// The user of our image.
+const IMAGE_USER: i64 = 65532;
+const BINARY: &str = "/gatehouse";
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Role {
+    /// An init container that gets the first certificate.
+    Bootstrapper,
+    /// A native sidecar behind a bootstrapper. Being native, it lets a Job finish.
+    Renewer,
+    /// A native sidecar that does both, and holds the app back until the files exist.
+    Both,
+}
+
+/// The names that the injected volumes have in this pod.
+pub struct Volumes {
+    pub certs: String,
+    pub enrolment: String,
+}
+
+pub fn build(injection: &Injection<'_>, volumes: &Volumes, enrolment: &Enrolment<'_>) -> Vec<Container> {
+    let roles: &[Role] = match (injection.options.bootstrapper_only, injection.injector.enrollment) {
+        (true, _) => &[Role::Bootstrapper],
+        (false, Enrollment::TokenSecret) => &[Role::Bootstrapper, Role::Renewer],
+        (false, Enrollment::ServiceAccount) => &[Role::Both],
+    };
+    roles.iter().map(|&role| container(role, injection, volumes, enrolment)).collect()
+}
+
+/// The user to set on the agent. `None` leaves it to the pod or the image, which suits platforms
+/// that assign users themselves.
+fn explicit_user(template: &Template, pod: &Pod, options: &Options<'_>) -> Option<i64> {
+    let configured = template.container.security_context.as_ref().and_then(|context| context.run_as_user);
+    options
+        .owner
+        .map(|owner| owner.user)
+        .or(configured)
+        .or((pod.run_as_user() == Some(0)).then_some(IMAGE_USER))
+}
+
+pub fn effective_user(template: &Template, pod: &Pod, options: &Options<'_>) -> i64 {
+    explicit_user(template, pod, options).or(pod.run_as_user()).unwrap_or(IMAGE_USER)
+}
+
+fn container(
+    role: Role,
+    injection: &Injection<'_>,
+    volumes: &Volumes,
+    enrolment: &Enrolment<'_>,
+) -> Container {
+    let Injection { injector, pod, options, .. } = injection;
+    let template = if role == Role::Bootstrapper { &injector.bootstrapper } else { &injector.renewer };
+    let mut container = template.container.clone();
+    container.name = unique(&container.name, |name| pod.all_containers().any(|taken| taken.name == name));
+    container.restart_policy = (role != Role::Bootstrapper).then(|| "Always".into());
+    let mounts = container.volume_mounts.get_or_insert_default();
+    mounts.push(VolumeMount { name: volumes.certs.clone(), read_only: None, ..template.mount.clone() });
+
+    let mut variables = autocert_env(role, template, injection, enrolment);
+    if !template.is_autocert {
+        let name = volumes.enrolment.clone();
+        mounts.push(VolumeMount {
+            name,
+            mount_path: ENROLMENT_DIR.into(),
+            read_only: Some(true),
+            ..VolumeMount::default()
+        });
+        variables.extend(agent_env(role, template, injection));
+        let action = if role == Role::Bootstrapper { "bootstrap" } else { "renew" };
+        container.args.get_or_insert_with(|| vec!["agent".into(), action.into()]);
+
+        // The agent can't chown, so the files belong to whoever it runs as.
+        let context = container.security_context.get_or_insert_default();
+        context.run_as_user = explicit_user(template, pod, options);
+        context.run_as_group = options.owner.and_then(|owner| owner.group).or(context.run_as_group);
+        context.run_as_non_root = Some(context.run_as_user != Some(0));
+    }
+    let env = container.env.get_or_insert_default();
+    env.retain(|configured| variables.iter().all(|ours| ours.name != configured.name));
+    env.extend(variables);
+
+    if role == Role::Both {
+        hold_the_app(&mut container, injection.identity.wants_addresses);
+    }
+    container
+}
+
+/// A hook releases the app a second sooner than a probe. But the kubelet reports no address while
+/// a hook runs, so a pod that wants its addresses in the certificate would wait for ever.
+fn hold_the_app(container: &mut Container, needs_address: bool) {
+    let exec = Some(ExecAction { command: Some(vec![BINARY.into(), "agent".into(), "wait".into()]) });
+    if needs_address {
+        let probe = Probe {
+            exec,
+            period_seconds: Some(1),
+            timeout_seconds: Some(30),
+            failure_threshold: Some(2),
+            ..Probe::default()
+        };
+        container.startup_probe = Some(probe);
+    } else {
+        container.lifecycle.get_or_insert_with(Lifecycle::default).post_start =
+            Some(LifecycleHandler { exec, ..LifecycleHandler::default() });
+    }
+}
+
+fn autocert_env(
+    role: Role,
+    template: &Template,
+    injection: &Injection<'_>,
+    enrolment: &Enrolment<'_>,
+) -> Vec<EnvVar> {
+    let Injection { injector, identity, options, .. } = injection;
+    let mut variables = vec![
+        text("COMMON_NAME", &identity.subject.common_name),
+        text(env::CA_URL, injection.ca_url().as_str()),
+        // The pod may have no name yet.
+        field(env::POD_NAME, "metadata.name"),
+        text("NAMESPACE", injection.namespace),
+        text("CLUSTER_DOMAIN", &injector.cluster_domain),
+    ];
+    // Our renewer can enrol from nothing, so it needs to know what the bootstrapper knows.
+    if role == Role::Bootstrapper || !template.is_autocert {
+        let show = |lifetime: Duration| duration::display(lifetime).to_string();
+        let owner = options.owner.map(|owner| {
+            owner.group.map_or(owner.user.to_string(), |group| format!("{}:{group}", owner.user))
+        });
+        variables.extend([
+            text(env::DURATION, &identity.duration.map(show).unwrap_or_default()),
+            text("OWNER", &owner.unwrap_or_default()),
+            text(env::MODE, &options.mode.map(|mode| format!("{mode:04o}")).unwrap_or_default()),
+            text(env::FINGERPRINT, enrolment.fingerprint),
+            text(env::NOT_AFTER, &show(injector.rules.lifetimes.default)),
+        ]);
+    }
+    if let (Role::Bootstrapper, Some(token)) = (role, &enrolment.token) {
+        // Optional, because a container that requires a deleted Secret never starts again.
+        let selector =
+            SecretKeySelector { name: token.secret.clone(), key: TOKEN_KEY.into(), optional: Some(true) };
+        variables.push(sourced(
+            env::TOKEN,
+            EnvVarSource { secret_key_ref: Some(selector), ..EnvVarSource::default() },
+        ));
+    }
+    variables
+}
+
+fn agent_env(role: Role, template: &Template, injection: &Injection<'_>) -> impl Iterator<Item = EnvVar> {
+    let Injection { pod, options, .. } = injection;
+    let (authority, dir) = (injection.authority_url().as_str(), template.mount.mount_path.as_str());
+    let formats: Vec<_> = options.formats.iter().map(word).collect();
+    // A failed init container ends such a pod for good, so it should outwait an outage.
+    let one_chance = role == Role::Bootstrapper && pod.spec.restart_policy.as_deref() == Some("Never");
+    let reloads = role != Role::Bootstrapper;
+    [
+        (authority != injection.ca_url().as_str()).then(|| text(env::AUTHORITY_URL, authority)),
+        (dir != CERTS_DIR).then(|| text(env::DIR, dir)),
+        one_chance.then(|| text(env::PATIENCE, "10m")),
+        injection.identity.wants_addresses.then(|| field(env::POD_IPS, "status.podIPs")),
+        options.key_type.map(|key_type| text(env::KEY_TYPE, &word(&key_type))),
+        (!formats.is_empty()).then(|| text(env::FORMATS, &formats.join(","))),
+        options.pkcs12_password.map(|password| text(env::PKCS12_PASSWORD, password)),
+        options.reload_process.filter(|_| reloads).map(|process| text(env::RELOAD_PROCESS, process)),
+        options.reload_signal.filter(|_| reloads).map(|signal| text(env::RELOAD_SIGNAL, &word(&signal))),
+        options.reload_url.as_ref().filter(|_| reloads).map(|url| text(env::RELOAD_URL, url.0.as_str())),
+    ]
+    .into_iter()
+    .flatten()
+}
+
+/// Doubling `$` keeps the kubelet from expanding `$(NAME)` in users' text.
+fn text(name: &str, value: &str) -> EnvVar {
+    EnvVar { name: name.into(), value: Some(value.replace('$', "$$")), value_from: None }
+}
+
+fn field(name: &str, path: &str) -> EnvVar {
+    let selector = ObjectFieldSelector { field_path: path.into(), api_version: None };
+    sourced(name, EnvVarSource { field_ref: Some(selector), ..EnvVarSource::default() })
+}
+
+fn sourced(name: &str, source: EnvVarSource) -> EnvVar {
+    EnvVar { name: name.into(), value: None, value_from: Some(source) }
+}

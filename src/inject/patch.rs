@@ -1,0 +1,55 @@
+//! A JSON patch that can only add, written straight to its final text.
+
+use serde::Serialize;
+
+#[derive(Debug, Default)]
+pub struct Patch {
+    json: Vec<u8>,
+}
+
+#[derive(Serialize)]
+struct Add<'a, T> {
+    op: &'static str,
+    path: &'a str,
+    value: T,
+}
+
+impl Patch {
+    pub fn add(&mut self, path: &str, value: impl Serialize) -> serde_json::Result<()> {
+        self.json.push(if self.json.is_empty() { b'[' } else { b',' });
+        serde_json::to_writer(&mut self.json, &Add { op: "add", path, value })
+    }
+
+    /// Puts `items` at the start or the end of a list, which is made if it doesn't exist.
+    pub fn extend<T: Serialize>(
+        &mut self,
+        list: &str,
+        exists: bool,
+        at_start: bool,
+        items: &[T],
+    ) -> serde_json::Result<()> {
+        if !exists && !items.is_empty() {
+            return self.add(list, items);
+        }
+        items.iter().enumerate().try_for_each(|(index, item)| {
+            self.add(&if at_start { format!("{list}/{index}") } else { format!("{list}/-") }, item)
+        })
+    }
+
+    /// Sets one entry of a map, which is made if it doesn't exist.
+    pub fn insert(&mut self, map: &str, exists: bool, key: &str, value: &str) -> serde_json::Result<()> {
+        if exists {
+            self.add(&format!("{map}/{}", json_patch::jsonptr::Token::new(key).encoded()), value)
+        } else {
+            self.add(map, serde_json::json!({key: value}))
+        }
+    }
+
+    /// `None` if there is nothing to change.
+    pub fn finish(mut self) -> Option<Vec<u8>> {
+        (!self.json.is_empty()).then(|| {
+            self.json.push(b']');
+            self.json
+        })
+    }
+}

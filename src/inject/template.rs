@@ -1,0 +1,116 @@
+//! The config's container and volume templates, completed with defaults.
+
+use k8s_openapi::{
+    api::core::v1::{
+        Capabilities, ConfigMapProjection, Container, EmptyDirVolumeSource, ProjectedVolumeSource,
+        ResourceRequirements, SeccompProfile, SecurityContext, ServiceAccountTokenProjection, Volume,
+        VolumeMount, VolumeProjection,
+    },
+    apimachinery::pkg::api::resource::Quantity,
+};
+
+use crate::wellknown::{AUDIENCE, BUNDLE_CONFIG_MAP, CERTS_DIR, TOKEN_KEY};
+
+/// The image that runs `gatehouse agent`.
+#[derive(Clone, Debug)]
+pub struct AgentImage {
+    pub name: String,
+    pub pull_policy: Option<String>,
+}
+
+#[derive(Debug)]
+pub struct Template {
+    /// Complete but for the mount of the certificate volume, whose name depends on the pod.
+    pub container: Container,
+    pub mount: VolumeMount,
+    /// It runs one of autocert's images, which gets autocert's env and nothing else from us.
+    pub is_autocert: bool,
+}
+
+impl Template {
+    pub fn new(configured: &Container, role: &str, volume: &str, image: &AgentImage) -> Self {
+        let mut container = configured.clone();
+        if container.name.is_empty() {
+            container.name = format!("gatehouse-{role}");
+        }
+        let is_certs = |mount: &VolumeMount| mount.name == volume || mount.mount_path == CERTS_DIR;
+        let mount =
+            container.volume_mounts.get_or_insert_default().extract_if(.., |mount| is_certs(mount)).next();
+        let mount =
+            mount.unwrap_or_else(|| VolumeMount { mount_path: CERTS_DIR.into(), ..VolumeMount::default() });
+
+        let repository =
+            container.image.as_deref().and_then(|image| image.rsplit('/').next()).unwrap_or_default();
+        let is_autocert =
+            ["autocert-bootstrapper", "autocert-renewer"].iter().any(|name| repository.starts_with(name));
+        if !is_autocert {
+            if container.image.is_none() {
+                container.image = Some(image.name.clone());
+                container.image_pull_policy =
+                    container.image_pull_policy.or_else(|| image.pull_policy.clone());
+            }
+            container.resources.get_or_insert_with(resources);
+            container.termination_message_policy.get_or_insert_with(|| "FallbackToLogsOnError".into());
+            restrict(container.security_context.get_or_insert_default());
+        }
+        Self { container, mount, is_autocert }
+    }
+}
+
+pub fn certs_volume(configured: Option<&Volume>) -> Volume {
+    let mut volume = configured.cloned().unwrap_or_default();
+    // With no source of its own it is in memory, so that keys never reach the node's disk.
+    if volume == (Volume { name: volume.name.clone(), ..Volume::default() }) {
+        volume.empty_dir =
+            Some(EmptyDirVolumeSource { medium: Some("Memory".into()), ..EmptyDirVolumeSource::default() });
+    }
+    if volume.name.is_empty() {
+        volume.name = "gatehouse-certs".into();
+    }
+    volume
+}
+
+/// The credential and the trust with which a pod can always enrol again.
+pub fn enrolment_volume(name: String) -> Volume {
+    let token = ServiceAccountTokenProjection {
+        audience: Some(AUDIENCE.into()),
+        expiration_seconds: Some(3600),
+        path: TOKEN_KEY.into(),
+    };
+    let bundle = ConfigMapProjection {
+        name: BUNDLE_CONFIG_MAP.into(),
+        optional: Some(true),
+        ..ConfigMapProjection::default()
+    };
+    let sources = vec![
+        VolumeProjection { service_account_token: Some(token), ..VolumeProjection::default() },
+        VolumeProjection { config_map: Some(bundle), ..VolumeProjection::default() },
+    ];
+    Volume {
+        name,
+        projected: Some(ProjectedVolumeSource { sources: Some(sources), ..ProjectedVolumeSource::default() }),
+        ..Volume::default()
+    }
+}
+
+/// Both requests and limits, because a ResourceQuota can demand either.
+fn resources() -> ResourceRequirements {
+    let amounts = |cpu: &str, memory: &str| {
+        Some([("cpu".into(), Quantity(cpu.into())), ("memory".into(), Quantity(memory.into()))].into())
+    };
+    ResourceRequirements {
+        requests: amounts("1m", "8Mi"),
+        limits: amounts("250m", "32Mi"),
+        ..ResourceRequirements::default()
+    }
+}
+
+/// What Pod Security `restricted` asks for, wherever the template is silent.
+fn restrict(context: &mut SecurityContext) {
+    context.allow_privilege_escalation.get_or_insert(context.privileged == Some(true));
+    context.read_only_root_filesystem.get_or_insert(true);
+    context.capabilities.get_or_insert_with(|| Capabilities { drop: Some(vec!["ALL".into()]), add: None });
+    context
+        .seccomp_profile
+        .get_or_insert_with(|| SeccompProfile { type_: "RuntimeDefault".into(), localhost_profile: None });
+}

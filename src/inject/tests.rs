@@ -1,0 +1,229 @@
+use proptest::{collection::vec, option, prelude::*, sample::select};
+use serde_json::{Value, json};
+
+use super::*;
+use crate::{config::yaml, properties::seeded};
+
+const AUTOCERT: &str = include_str!("../../examples/autocert-config.yaml");
+
+fn injector(config: &str) -> Injector {
+    let config = Config::parse(config.as_bytes()).unwrap();
+    let authority = Authority {
+        by_name: "https://ca:9000".parse().unwrap(),
+        by_address: "https://10.96.0.9:9000".parse().ok(),
+    };
+    let image = AgentImage { name: "gatehouse".into(), pull_policy: None };
+    Injector::new(&config, Arc::new(Rules::new(&config, Vec::new())), &image, authority).unwrap()
+}
+
+fn pod(annotations: &[(&str, &str)]) -> Value {
+    let mut pod = json!({"metadata": {"generateName": "web-", "annotations": {annotations::NAME: "web.shop.svc"}}, "spec": {"containers": [{"name": "app"}]}});
+    for (key, value) in annotations {
+        pod["metadata"]["annotations"][key] = (*value).into();
+    }
+    pod
+}
+
+/// The pod as the API server would have it after our patch.
+fn admit(injector: &Injector, object: &Value) -> Result<Value, Denial> {
+    let (pod, mut patched) = (yaml::typed(object).unwrap(), object.clone());
+    if let Some(injection) = injector.plan(&pod, "shop")? {
+        let token = injection.token_subject().map(|subject| TokenRef::new(subject, "uid"));
+        if let Some(patch) = injection.patch(&Enrolment { fingerprint: "abcd", token }).unwrap() {
+            json_patch::patch(&mut patched, &serde_json::from_slice::<json_patch::Patch>(&patch).unwrap())
+                .unwrap();
+        }
+    }
+    Ok(patched)
+}
+
+fn names(list: &Value) -> Vec<&str> {
+    list.as_array().into_iter().flatten().map(|item| item["name"].as_str().unwrap()).collect()
+}
+
+fn variable<'a>(container: &'a Value, name: &str) -> &'a Value {
+    container["env"].as_array().unwrap().iter().find(|variable| variable["name"] == name).unwrap()
+}
+
+#[test]
+fn autocerts_images_get_exactly_autocerts_env() {
+    let pod = admit(
+        &injector(AUTOCERT),
+        &pod(&[(annotations::OWNER, "10:20"), (annotations::MODE, "600"), (annotations::DURATION, "90m")]),
+    )
+    .unwrap();
+    let [bootstrapper, renewer] = [0, 1].map(|index| &pod["spec"]["initContainers"][index]);
+    let shared = ["COMMON_NAME", "STEP_CA_URL", "POD_NAME", "NAMESPACE", "CLUSTER_DOMAIN"];
+    assert_eq!(names(&renewer["env"]), shared);
+    assert_eq!(
+        names(&bootstrapper["env"]),
+        [&shared[..], &["DURATION", "OWNER", "MODE", "STEP_FINGERPRINT", "STEP_NOT_AFTER", "STEP_TOKEN"]]
+            .concat()
+    );
+    for (name, value) in [
+        ("DURATION", "1h30m"),
+        ("OWNER", "10:20"),
+        ("MODE", "0600"),
+        ("STEP_NOT_AFTER", "24h"),
+        ("STEP_CA_URL", "https://ca.step.svc.cluster.local"),
+    ] {
+        assert_eq!(variable(bootstrapper, name)["value"], value);
+    }
+    assert_eq!(variable(bootstrapper, "STEP_TOKEN")["valueFrom"]["secretKeyRef"]["optional"], true);
+    assert_eq!((&bootstrapper["args"], &bootstrapper["securityContext"]), (&Value::Null, &Value::Null));
+    assert_eq!(names(&pod["spec"]["volumes"]), ["certs"]);
+}
+
+#[test]
+fn init_first_and_bootstrapper_only_shape_the_init_containers() {
+    let order = |config, annotations| {
+        let mut pod = pod(annotations);
+        pod["spec"]["initContainers"] = json!([{"name": "own"}]);
+        names(&admit(&injector(config), &pod).unwrap()["spec"]["initContainers"]).join(" ")
+    };
+    assert_eq!(order("", &[]), "own gatehouse-bootstrapper gatehouse-renewer");
+    assert_eq!(
+        order("", &[(annotations::INIT_FIRST, "TRUE")]),
+        "gatehouse-bootstrapper gatehouse-renewer own"
+    );
+    assert_eq!(order("", &[(annotations::BOOTSTRAPPER_ONLY, "True")]), "own gatehouse-bootstrapper");
+    assert_eq!(order("enrollment: serviceAccount", &[]), "own gatehouse-renewer");
+}
+
+#[test]
+fn a_pod_keeps_its_own_certs_volume() {
+    let mut pod = pod(&[]);
+    pod["spec"]["volumes"] = json!([{"name": "certs"}]);
+    let spec = &admit(&injector(AUTOCERT), &pod).unwrap()["spec"];
+    assert_eq!(names(&spec["volumes"]), ["certs", "certs-2"]);
+    assert_eq!(names(&spec["initContainers"][0]["volumeMounts"]), ["certs-2"]);
+}
+
+#[test]
+fn only_a_real_injection_is_believed() {
+    let claimed = pod(&[(annotations::STATUS, "injected"), (annotations::VOLUME, "gatehouse-certs")]);
+    assert_eq!(names(&admit(&injector(""), &claimed).unwrap()["spec"]["initContainers"]).len(), 2);
+
+    let mut autocerts = pod(&[(annotations::STATUS, "injected")]);
+    autocerts["spec"]["volumes"] = json!([{"name": "certs"}]);
+    autocerts["spec"]["initContainers"] = json!([{"name": "boot", "env": [{"name": "STEP_CA_URL"}], "volumeMounts": [{"name": "certs", "mountPath": CERTS_DIR}]}]);
+    assert_eq!(admit(&injector(""), &autocerts), Ok(autocerts));
+}
+
+#[test]
+fn a_second_pass_mounts_only_new_containers() {
+    let injector = injector("imagePullSecrets: [{name: pull}]");
+    let mut pod = admit(&injector, &pod(&[])).unwrap();
+    assert_eq!(names(&pod["spec"]["imagePullSecrets"]), ["pull"]);
+    pod["spec"]["containers"].as_array_mut().unwrap().push(json!({"name": "proxy"}));
+    assert!(injector.plan(&yaml::typed(&pod).unwrap(), "shop").unwrap().unwrap().token_subject().is_none());
+    let again = admit(&injector, &pod).unwrap();
+    pod["spec"]["containers"][1]["volumeMounts"] =
+        json!([{"name": "gatehouse-certs", "mountPath": CERTS_DIR, "readOnly": true}]);
+    assert_eq!(again, pod);
+}
+
+#[test]
+fn users_text_is_not_expanded_by_the_kubelet() {
+    let pod = admit(&injector(""), &pod(&[(annotations::PKCS12_PASSWORD, "$(STEP_TOKEN)")])).unwrap();
+    assert_eq!(variable(&pod["spec"]["initContainers"][0], env::PKCS12_PASSWORD)["value"], "$$(STEP_TOKEN)");
+}
+
+#[test]
+fn spaces_and_empty_items_in_lists_do_not_matter() {
+    let sans = |list| {
+        let pod = yaml::typed(&pod(&[(annotations::SANS, list)])).unwrap();
+        Identity::of(&pod, "shop", &injector("").rules).unwrap().unwrap().subject.to_string()
+    };
+    assert_eq!(sans(" a ,, B.,\n10.0.0.1, a,"), "CN=web.shop.svc,a,b,10.0.0.1");
+    assert_eq!(sans(" , "), "CN=web.shop.svc,web.shop.svc");
+}
+
+#[test]
+fn a_bad_annotation_is_named_with_its_value_and_the_fix() {
+    let many = (0..101).map(|n| format!("n{n}")).collect::<Vec<_>>().join(",");
+    for (key, value, fix) in [
+        (annotations::NAME, "my app", "separate names with commas"),
+        (annotations::NAME, "{pod}.shop.svc", "the placeholders are {podName}"),
+        (annotations::SANS, "kubernetes.default.svc", "reserved"),
+        (annotations::SANS, &many, "at most 100 SANs"),
+        (annotations::DURATION, "1d", "such as `90s`"),
+        (annotations::DURATION, "25h", "to 24h (`maxCertLifetime`)"),
+        (annotations::INIT_FIRST, "yes", "`true` or `false`"),
+        (annotations::OWNER, "www-data", "`1000:1000`"),
+        (annotations::MODE, "0888", "octal"),
+        (annotations::MODE, "0044", "owner must be able to read"),
+        (annotations::KEY_TYPE, "dsa", "`rsa-2048`"),
+        (annotations::FORMATS, "jks", "`pkcs12`"),
+        (annotations::MOUNT_PATH, "tls", "absolute path"),
+        (annotations::CONTAINERS, "ap", "choose from app"),
+        (annotations::RELOAD_URL, "http://example.com/", "on loopback"),
+        (annotations::RELOAD_SIGNAL, "HUP", "name the process"),
+        (annotations::RELOAD_PROCESS, "nginx", "shareProcessNamespace"),
+        (annotations::RELOAD_PROCESS, "nginx", "the same user"),
+    ] {
+        let message = admit(&injector(""), &pod(&[(key, value)])).unwrap_err().message;
+        assert!(message.contains(&format!("{key}=\"{value:.100}")) && message.contains(fix), "{message}");
+    }
+}
+
+/// Whether all of `part` is in `whole`, with lists in their order.
+fn contains(whole: &Value, part: &Value) -> bool {
+    match (whole, part) {
+        (Value::Object(whole), Value::Object(part)) => {
+            part.iter().all(|(key, value)| whole.get(key).is_some_and(|kept| contains(kept, value)))
+        }
+        (Value::Array(whole), Value::Array(part)) => {
+            let mut rest = whole.iter();
+            part.iter().all(|item| rest.any(|kept| contains(kept, item)))
+        }
+        _ => part.is_null() || whole == part,
+    }
+}
+
+fn any_pod() -> impl Strategy<Value = Value> {
+    let name =
+        || select(&["app", "certs", "gatehouse-certs", "gatehouse-renewer", "gatehouse-enrolment"][..]);
+    let mount = move || {
+        (name(), select(&["/data", CERTS_DIR][..]))
+            .prop_map(|(name, path)| json!({"name": name, "mountPath": path}))
+    };
+    let container = move || {
+        (name(), option::of(vec(mount(), 0..3)))
+            .prop_map(|(name, mounts)| json!({"name": name, "volumeMounts": mounts, "fieldOfTomorrow": 1}))
+    };
+    let volumes = option::of(vec(name().prop_map(|name| json!({"name": name})), 0..3));
+    (vec(container(), 1..4), option::of(vec(container(), 0..3)), volumes, any::<[bool; 3]>()).prop_map(
+        |(containers, init, volumes, flags)| {
+            let mut pod = pod(&[
+                (annotations::INIT_FIRST, &flags[0].to_string()),
+                (annotations::BOOTSTRAPPER_ONLY, &flags[1].to_string()),
+            ]);
+            pod["metadata"]["labels"] = json!(flags[2].then(|| json!({"a/b~c": "d"})));
+            pod["spec"] = json!({"containers": containers, "initContainers": init, "volumes": volumes});
+            pod
+        },
+    )
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn a_patch_applies_keeps_every_field_and_is_empty_the_second_time(
+        pod in any_pod(),
+        config in select(&["", "enrollment: serviceAccount", AUTOCERT][..]),
+    ) {
+        let injector = injector(config);
+        let once = admit(&injector, &pod).unwrap();
+        prop_assert!(once != pod && contains(&once, &pod));
+        prop_assert_eq!(admit(&injector, &once).unwrap(), once);
+    }
+
+    #[test]
+    fn any_annotation_text_is_admitted_or_blamed(key in select(&annotations::ALL[..]), value in r"\PC{0,12}|[0-9a-z:.,*{}@/%\[\] -]{0,20}|[0-9.e+-]{1,25}[hms]") {
+        if let Err(denial) = admit(&injector(""), &pod(&[(key, &value)])) {
+            prop_assert!(denial.message.contains(key), "{}", denial);
+        }
+    }
+}

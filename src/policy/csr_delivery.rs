@@ -1,0 +1,99 @@
+//! What to write and delete once a CSR has its certificate. The plan comes from what is in the
+//! cluster, never from memory, so a restart between any two steps finishes the job.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::{ByteString, api::core::v1::Secret};
+
+use super::{csr::Route, field, value_of};
+use crate::pki::{Cert, PrivateKey};
+
+const KIND_LABEL: (&str, &str) = ("quarks.cloudfoundry.org/secret-kind", "generated");
+/// The UID of the CSR whose key Secret was moved here. It tells a delivery that was cut short from
+/// a CSR that never had a key Secret.
+const KEY_ORIGIN: &str = "gatehouse.dev/key-from-csr";
+
+pub struct Facts<'a> {
+    pub route: &'a Route,
+    pub csr_uid: &'a str,
+    /// `status.certificate`, as the signer wrote it.
+    pub certificate: &'a [u8],
+    pub ca: &'a [Cert],
+    pub key_secret: Option<&'a Secret>,
+    pub target: Option<&'a Secret>,
+}
+
+pub struct Plan {
+    /// Has a resource version when it replaces the target.
+    pub write: Option<Secret>,
+    /// After the write, delete the key Secret and then the CSR.
+    pub clean_up: bool,
+}
+
+pub fn check_target(route: &Route, target: Option<&Secret>) -> Result<(), String> {
+    let (key, value) = KIND_LABEL;
+    match target {
+        Some(target) if value_of(target.metadata.labels.as_ref(), key) != Some(value) => Err(format!(
+            "Secret {}/{} exists and is not a generated one (it lacks the label {key}={value}); choose another name",
+            route.namespace, route.secret
+        )),
+        Some(target) if target.type_.as_deref().is_some_and(|kind| kind != "Opaque") => Err(format!(
+            "Secret {}/{} is not of type Opaque; choose another name",
+            route.namespace, route.secret
+        )),
+        _ => Ok(()),
+    }
+}
+
+pub fn plan(facts: &Facts<'_>) -> Result<Plan, String> {
+    let Facts { route, target, .. } = *facts;
+    check_target(route, target)?;
+    let leaf = Cert::from_pem(facts.certificate)
+        .map_err(|error| error.within("the issued certificate").to_string())?;
+    let fits = |pem: &[u8]| PrivateKey::from_pem(pem).map(|key| leaf.certifies(&key));
+    let mut secret = target.cloned().unwrap_or_default();
+    let mut data = BTreeMap::from([
+        ("ca", Cert::bundle(facts.ca).into_bytes()),
+        ("certificate", facts.certificate.to_vec()),
+    ]);
+
+    if let Some(source) = facts.key_secret {
+        let place = format!("Secret {}/{}", route.namespace, route.key_secret);
+        let key = field(source, "private_key").ok_or_else(|| format!("{place} has no key `private_key`"))?;
+        if !fits(key).map_err(|error| error.within(&place).to_string())? {
+            return Err(format!("the key in {place} does not match the certificate"));
+        }
+        let is_ca = field(source, "is_ca").unwrap_or(b"false");
+        if is_ca.trim_ascii().eq_ignore_ascii_case(b"true") {
+            return Err(format!("{place} has `is_ca: true`, and no CA certificate is issued"));
+        }
+        data.extend([("private_key", key.to_vec()), ("is_ca", is_ca.to_vec())]);
+        secret.metadata.annotations.get_or_insert_default().insert(KEY_ORIGIN.into(), facts.csr_uid.into());
+    } else if let Some(target) = target {
+        if value_of(target.metadata.annotations.as_ref(), KEY_ORIGIN) == Some(facts.csr_uid) {
+            return Ok(Plan { write: None, clean_up: true });
+        }
+        // A CSR with no key Secret stays around, and must not undo the work of a later one.
+        let held = field(target, "certificate").and_then(|pem| Cert::from_pem(pem).ok());
+        if held.is_some_and(|held| held.not_before >= leaf.not_before) {
+            return Ok(Plan { write: None, clean_up: false });
+        }
+        if field(target, "private_key").is_some_and(|key| fits(key) != Ok(true)) {
+            return Err(format!(
+                "Secret {}/{} holds a key that does not match the certificate; put the new key in `{}` before you create the CSR",
+                route.namespace, route.secret, route.key_secret
+            ));
+        }
+    }
+
+    secret.metadata.name = Some(route.secret.clone());
+    secret.metadata.labels.get_or_insert_default().insert(KIND_LABEL.0.into(), KIND_LABEL.1.into());
+    secret
+        .data
+        .get_or_insert_default()
+        .extend(data.into_iter().map(|(key, value)| (key.into(), ByteString(value))));
+    Ok(Plan {
+        write: Some(secret).filter(|secret| Some(secret) != target),
+        clean_up: facts.key_secret.is_some(),
+    })
+}

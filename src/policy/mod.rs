@@ -1,0 +1,87 @@
+//! Decisions: each takes facts and returns a verdict or a plan. None reads a clock or a client.
+
+pub mod csr;
+pub mod csr_delivery;
+pub mod internal_domain;
+pub mod names;
+pub mod namespace;
+pub mod registration;
+pub mod rotation;
+pub mod webhooks;
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::Secret;
+
+use crate::{
+    config::{Config, Lifetimes},
+    pki::Name,
+    wellknown::ENABLED_LABEL,
+};
+
+/// Who may have which certificate. Admission, the authority and the CSR signer share one.
+#[derive(Debug)]
+pub struct Rules {
+    pub names: names::Policy,
+    pub lifetimes: Lifetimes,
+}
+
+impl Rules {
+    /// Nobody gets a name that covers one in `reserved`.
+    pub fn new(config: &Config, reserved: Vec<Name>) -> Self {
+        Self { names: names::Policy::new(config, reserved), lifetimes: config.lifetimes() }
+    }
+}
+
+/// A refusal, with the status that the API server passes on to the user.
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, thiserror::Error)]
+#[error("{message}")]
+pub struct Denial {
+    pub code: u16,
+    pub message: String,
+}
+
+impl Denial {
+    pub fn forbidden(message: impl Into<String>) -> Self {
+        Self { code: 403, message: message.into() }
+    }
+
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Self { code: 422, message: message.into() }
+    }
+
+    /// The facts could not be had, so the safe answer is no.
+    pub fn undecided(message: impl Into<String>) -> Self {
+        Self { code: 500, message: message.into() }
+    }
+}
+
+/// The value of a label or an annotation. An empty one counts as absent.
+pub fn value_of<'a>(map: Option<&'a BTreeMap<String, String>>, key: &str) -> Option<&'a str> {
+    map?.get(key).map(|value| value.trim()).filter(|value| !value.is_empty())
+}
+
+pub fn field<'a>(secret: &'a Secret, key: &str) -> Option<&'a [u8]> {
+    secret.data.as_ref()?.get(key).map(|bytes| bytes.0.as_slice())
+}
+
+/// The namespaces that the mutator's selector leaves out, enabled or not.
+pub fn is_exempt(namespace: &str, own_namespace: &str) -> bool {
+    namespace == own_namespace || namespace == "kube-system"
+}
+
+pub fn exempt(namespace: &str) -> String {
+    format!("pods in namespace `{namespace}` never get a certificate; run them in another")
+}
+
+pub fn not_enabled(namespace: &str) -> String {
+    let (key, value) = ENABLED_LABEL;
+    format!("namespace `{namespace}` is not enabled; run `kubectl label namespace {namespace} {key}={value}`")
+}
+
+/// Lists the first few items, so that a long list of faults still makes a readable message.
+pub fn summarise(items: &[String], separator: &str) -> String {
+    const SHOWN: usize = 10;
+    let more = items.len().checked_sub(SHOWN).filter(|&more| more > 0).map(|more| format!("and {more} more"));
+    items.iter().take(SHOWN).cloned().chain(more).collect::<Vec<_>>().join(separator)
+}

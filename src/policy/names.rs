@@ -1,0 +1,262 @@
+//! The name policy. Pods and CSRs pass through the same check, once for each name.
+
+use std::{collections::BTreeMap, net::IpAddr};
+
+use crate::{
+    config::{Config, Grant, Level},
+    pki::Name,
+};
+
+#[derive(Debug)]
+pub struct Policy {
+    level: Level,
+    /// `.cluster.local`
+    domain_suffix: String,
+    /// `spiffe://cluster.local/ns/`
+    spiffe_prefix: String,
+    grants: BTreeMap<String, Vec<Grant>>,
+    reserved: Vec<Name>,
+}
+
+/// Who asks for a name.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Claimant<'a> {
+    pub namespace: &'a str,
+    pub service_account: Option<&'a str>,
+    /// Addresses that are the claimant's alone.
+    pub addresses: &'a [IpAddr],
+}
+
+impl Policy {
+    pub(super) fn new(config: &Config, mut reserved: Vec<Name>) -> Self {
+        let domain = config.cluster_domain();
+        reserved.extend(service_names("kubernetes", "default", &domain));
+        // An operator on a laptop is reached on loopback, but so is every pod from inside.
+        reserved.retain(|name| !name.is_loopback());
+        Self {
+            level: config.name_policy(),
+            domain_suffix: format!(".{domain}"),
+            spiffe_prefix: format!("spiffe://{}/ns/", config.trust_domain()),
+            grants: config.allowed_names.clone(),
+            reserved,
+        }
+    }
+
+    pub fn spiffe_id(&self, namespace: &str, service_account: &str) -> String {
+        format!("{}{namespace}/sa/{service_account}", self.spiffe_prefix)
+    }
+
+    pub fn check(&self, name: &Name, claimant: &Claimant<'_>) -> Result<(), String> {
+        let namespace = claimant.namespace;
+        if let Some(reserved) = self.reserved.iter().find(|reserved| name.covers(reserved)) {
+            let covers =
+                if reserved == name { String::new() } else { format!(" covers `{reserved}`, which") };
+            return Err(format!(
+                "`{name}`{covers} is reserved for the API server or the CA; choose another name"
+            ));
+        }
+        if self.level == Level::Open || self.is_granted(name, namespace) {
+            return Ok(());
+        }
+        let advice = || format!("Use a name under `{namespace}.svc`, or grant it in `allowedNames`");
+        if let Some(owner) = self.owner(name).filter(|owner| owner != namespace) {
+            let whose = if owner == "*" {
+                "covers every namespace".into()
+            } else {
+                format!("belongs to namespace `{owner}`")
+            };
+            let setting = match self.level {
+                Level::Strict => "`namePolicy: strict`",
+                _ => "`namePolicy: namespace`, or `restrictCertificatesToNamespace`",
+            };
+            return Err(format!(
+                "`{name}` {whose}, and the request is for `{namespace}` ({setting}). {}",
+                advice()
+            ));
+        }
+        if self.level == Level::Strict && !self.is_own(name, claimant) {
+            return Err(format!(
+                "`{name}` is not a name of namespace `{namespace}` (`namePolicy: strict`). {}",
+                advice()
+            ));
+        }
+        Ok(())
+    }
+
+    fn is_granted(&self, name: &Name, namespace: &str) -> bool {
+        [namespace, "*"]
+            .iter()
+            .filter_map(|key| self.grants.get(*key))
+            .flatten()
+            .any(|grant| grant.allows(name))
+    }
+
+    fn is_own(&self, name: &Name, claimant: &Claimant<'_>) -> bool {
+        name.is_loopback()
+            || match name {
+                Name::Dns(_) => self.owner(name).is_some_and(|owner| owner == claimant.namespace),
+                Name::Ip(ip) => claimant.addresses.contains(ip),
+                Name::Uri(uri) => claimant
+                    .service_account
+                    .is_some_and(|account| *uri == self.spiffe_id(claimant.namespace, account)),
+                Name::Email(_) => false,
+            }
+    }
+
+    /// The namespace that a name points into, which is `*` for a wildcard over all of them.
+    fn owner(&self, name: &Name) -> Option<String> {
+        match name {
+            Name::Dns(dns) => {
+                let mut labels = dns.strip_suffix(&self.domain_suffix).unwrap_or(dns).rsplit('.');
+                labels.next().filter(|zone| matches!(*zone, "svc" | "pod"))?;
+                labels.next().map(String::from)
+            }
+            Name::Uri(uri) if uri.starts_with(&self.spiffe_prefix) => {
+                uri.strip_prefix(&self.spiffe_prefix)?.split('/').next().map(String::from)
+            }
+            _ => self.owner(&name.host()?),
+        }
+    }
+}
+
+/// Every name by which cluster DNS finds a Service.
+pub fn service_names(service: &str, namespace: &str, cluster_domain: &str) -> [Name; 4] {
+    let short = format!("{service}.{namespace}");
+    [format!("{short}.svc"), format!("{short}.svc.{cluster_domain}"), short, service.to_owned()]
+        .map(Name::Dns)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn check(config: &str, namespace: &str, name: &str) -> Result<(), String> {
+        let mut reserved = service_names("gatehouse", "gatehouse", "cluster.local").to_vec();
+        reserved.extend(["10.96.0.1", "127.0.0.1"].map(|ip| ip.parse().unwrap()));
+        let policy = Policy::new(&Config::parse(config.as_bytes()).unwrap(), reserved);
+        let claimant =
+            Claimant { namespace, service_account: Some("web"), addresses: &[[10, 244, 0, 7].into()] };
+        policy.check(&name.parse().map_err(|error: crate::pki::Error| error.to_string())?, &claimant)
+    }
+
+    const OPEN: &str = "namePolicy: open";
+    const NAMESPACE: &str = "restrictCertificatesToNamespace: true";
+    const STRICT: &str = "namePolicy: strict";
+
+    #[test]
+    fn service_names_belong_to_their_namespace() {
+        for name in ["test.default.svc", "test.default.svc.cluster.local"] {
+            for name in [name.to_owned(), format!(".{name}"), format!("{name}.")] {
+                assert_eq!(check(OPEN, "other", &name), Ok(()));
+                for (config, setting) in [(NAMESPACE, "restrictCertificatesToNamespace"), (STRICT, "strict")]
+                {
+                    assert_eq!(check(config, "default", &name), Ok(()));
+                    let denial = check(config, "other", &name).unwrap_err();
+                    for part in [name.trim_matches('.'), "`other`", "`default`", setting] {
+                        assert!(denial.contains(part), "{denial}");
+                    }
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn other_names_are_free_unless_strict() {
+        for suffix in [
+            "",
+            ".default",
+            ".default.com",
+            ".default.svc.com",
+            ".default.svc.cluster",
+            ".default.svc.cluster.com",
+            ".default.svc.cluster.local.com",
+        ] {
+            let name = format!("test{suffix}");
+            for namespace in ["default", "other"] {
+                assert_eq!(check(OPEN, namespace, &name), Ok(()));
+                assert_eq!(check(NAMESPACE, namespace, &name), Ok(()));
+                assert!(check(STRICT, namespace, &name).unwrap_err().contains("is not a name of namespace"));
+            }
+        }
+    }
+
+    #[test]
+    fn no_policy_gives_out_the_api_server_or_the_operator() {
+        for config in [OPEN, NAMESPACE, STRICT, "allowedNames: {'*': ['*.svc', 10.0.0.0/8]}"] {
+            for name in [
+                "kubernetes",
+                "Kubernetes.Default.svc.",
+                "*.default.svc",
+                "::ffff:10.96.0.1",
+                "gatehouse.gatehouse.svc.cluster.local",
+            ] {
+                assert!(check(config, "default", name).unwrap_err().contains("reserved"), "{config}: {name}");
+            }
+        }
+    }
+
+    #[test]
+    fn foreign_names_are_seen_in_every_kind_of_san() {
+        for name in [
+            "*.billing.svc",
+            "10-0-0-1.billing.pod",
+            "https://db.billing.svc/x",
+            "ops@db.billing.svc",
+            "spiffe://cluster.local/ns/billing/sa/db",
+        ] {
+            assert!(
+                check(NAMESPACE, "shop", name).unwrap_err().contains("belongs to namespace `billing`"),
+                "{name}"
+            );
+        }
+        assert!(
+            check(NAMESPACE, "shop", "*.svc.cluster.local").unwrap_err().contains("covers every namespace")
+        );
+    }
+
+    #[test]
+    fn strict_allows_what_is_the_pods_own() {
+        for name in [
+            "*.shop.svc",
+            "10-244-0-7.shop.pod.cluster.local",
+            "localhost",
+            "::1",
+            "127.0.0.1",
+            "10.244.0.7",
+            "spiffe://cluster.local/ns/shop/sa/web",
+        ] {
+            assert_eq!(check(STRICT, "shop", name), Ok(()));
+        }
+        for name in ["10.244.0.8", "spiffe://cluster.local/ns/shop/sa/admin", "ops@example.com"] {
+            assert!(check(STRICT, "shop", name).unwrap_err().contains("allowedNames"), "{name}");
+        }
+    }
+
+    #[test]
+    fn grants_hold_for_their_namespace_only() {
+        let config = "{namePolicy: strict, allowedNames: {shop: ['*.example.com', 192.0.2.0/24, 'https://id.example/shop/*'], '*': [shared]}}";
+        for name in ["a.b.example.com", "*.example.com", "192.0.2.9", "https://id.example/shop/db"] {
+            assert_eq!(check(config, "shop", name), Ok(()));
+            assert!(check(config, "billing", name).unwrap_err().contains("strict"), "{name}");
+        }
+        assert_eq!(check(config, "billing", "shared"), Ok(()));
+        for name in ["example.com", "badexample.com", "https://id.example/shop/%2E./admin"] {
+            assert!(check(config, "shop", name).unwrap_err().contains("strict"), "{name}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::properties::seeded())]
+
+        #[test]
+        fn no_spelling_of_a_foreign_name_passes(
+            name in r"(https://|x://u@|ops@)?\.{0,2}(?i-u:(\*\.|[a-z]{1,5}\.){0,2}billing\.(svc|pod)(\.cluster\.local)?)\.{0,2}",
+        ) {
+            for config in [NAMESPACE, STRICT] {
+                prop_assert!(check(config, "shop", &name).is_err());
+            }
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! What to do about a webhook configuration, given what it is and what it should be.
+
+use super::{
+    value_of,
+    webhooks::{Configuration, Slot},
+};
+
+/// Set to `true` on a configuration, it keeps the operator's hands off.
+pub const PAUSE_ANNOTATION: &str = "gatehouse.dev/pause-repair";
+/// The ReplicaSet that last registered.
+pub const ROLLOUT_ANNOTATION: &str = "gatehouse.dev/rollout";
+
+#[derive(Debug, PartialEq)]
+pub enum Action {
+    Create(Configuration),
+    Replace(Configuration),
+    Delete,
+}
+
+/// Where a replica stands in the rollouts of its Deployment.
+#[derive(Clone, Debug)]
+pub struct Rollout {
+    pub replica_set: String,
+    pub is_current: bool,
+}
+
+/// An outdated replica stays in charge until a newer one has registered, since a rollout can
+/// stall. Outside a Deployment there is nobody to give way to.
+pub fn is_in_charge(rollout: Option<&Rollout>, mutating: Option<&Configuration>) -> bool {
+    let stamp = mutating.and_then(|live| value_of(live.metadata.annotations.as_ref(), ROLLOUT_ANNOTATION));
+    rollout.is_none_or(|rollout| rollout.is_current || stamp == Some(&rollout.replica_set))
+}
+
+pub fn is_paused(live: &Configuration) -> bool {
+    value_of(live.metadata.annotations.as_ref(), PAUSE_ANNOTATION)
+        .is_some_and(|value| value.eq_ignore_ascii_case("true"))
+}
+
+pub fn decide(
+    slot: Slot,
+    desired: Option<Configuration>,
+    live: Option<&Configuration>,
+    in_charge: bool,
+    keep_selector_keys: &[String],
+) -> Option<Action> {
+    match (desired, live) {
+        (_, Some(live)) if !in_charge || is_paused(live) => None,
+        (None, None) => None,
+        (None, Some(_)) => Some(Action::Delete),
+        // The newer rollout may have deleted this one on purpose. The other two always exist.
+        (Some(_), None) if !in_charge && slot == Slot::NamespaceProtection => None,
+        (Some(desired), None) => Some(Action::Create(desired)),
+        (Some(desired), Some(live)) => Some(merge(desired, live, keep_selector_keys))
+            .filter(|merged| merged != live)
+            .map(Action::Replace),
+    }
+}
+
+/// Our hooks and our metadata, with what other parties may add.
+fn merge(desired: Configuration, live: &Configuration, keep_selector_keys: &[String]) -> Configuration {
+    let mut metadata = live.metadata.clone();
+    metadata.labels.get_or_insert_default().extend(desired.metadata.labels.into_iter().flatten());
+    metadata.annotations.get_or_insert_default().extend(desired.metadata.annotations.into_iter().flatten());
+    // An owner that lingered from another installation would keep the hooks alive past an uninstall.
+    metadata.owner_references = desired.metadata.owner_references.or(metadata.owner_references);
+
+    let mut webhooks = desired.webhooks;
+    for hook in &mut webhooks {
+        let Some(selector) = &mut hook.namespace_selector else { continue };
+        let live_selector = live
+            .webhooks
+            .iter()
+            .find(|live| live.name == hook.name)
+            .and_then(|live| live.namespace_selector.as_ref());
+        let ours = selector.match_expressions.clone().unwrap_or_default();
+        for expression in live_selector.iter().flat_map(|live| live.match_expressions.iter().flatten()) {
+            if keep_selector_keys.contains(&expression.key) && !ours.contains(expression) {
+                selector.match_expressions.get_or_insert_default().push(expression.clone());
+            }
+        }
+    }
+    Configuration { metadata, webhooks, ..desired }
+}

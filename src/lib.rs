@@ -1,3 +1,7 @@
+mod cluster;
+mod https;
+mod issuer;
+mod telemetry;
 mod apiserver_config;
 mod config;
 mod inject;

@@ -1,0 +1,91 @@
+//! The Secrets that hold CAs.
+
+use k8s_openapi::{ByteString, api::core::v1::Secret};
+use kube::{Api, Client, api::PostParams, core::ObjectMeta};
+
+use super::{Error, Result};
+use crate::{
+    pki::{self, Cert, Hierarchy, PrivateKey, Signer},
+    policy::field,
+};
+
+#[derive(Clone)]
+pub struct CaStore {
+    pub api: Api<Secret>,
+    pub name: String,
+    place: String,
+}
+
+impl CaStore {
+    pub fn new(client: &Client, namespace: &str, name: String) -> Self {
+        Self {
+            api: Api::namespaced(client.clone(), namespace),
+            place: format!("Secret {namespace}/{name}"),
+            name,
+        }
+    }
+
+    pub async fn get(&self) -> Result<Option<Secret>> {
+        Ok(self.api.get_opt(&self.name).await?)
+    }
+
+    pub async fn load(&self) -> Result<Option<Hierarchy>> {
+        self.get().await?.map(|secret| self.decode(&secret)).transpose()
+    }
+
+    /// Of replicas that race, all but one get a conflict.
+    pub async fn create(&self, ca: &Hierarchy) -> Result<()> {
+        let labels = Some([("app.kubernetes.io/name".into(), "gatehouse".into())].into());
+        let metadata = ObjectMeta { name: Some(self.name.clone()), labels, ..ObjectMeta::default() };
+        self.api.create(&PostParams::default(), &encode(metadata, ca)).await?;
+        Ok(())
+    }
+
+    /// Applies `change` to the stored CA, and returns the result if there was one. A Secret that is
+    /// damaged, or that changes meanwhile, is not written.
+    pub async fn update(
+        &self,
+        change: impl FnOnce(&Hierarchy) -> Result<Option<Hierarchy>>,
+    ) -> Result<Option<Hierarchy>> {
+        let secret = self.api.get(&self.name).await?;
+        let Some(changed) = change(&self.decode(&secret)?)? else { return Ok(None) };
+        self.api.replace(&self.name, &PostParams::default(), &encode(secret.metadata, &changed)).await?;
+        Ok(Some(changed))
+    }
+
+    pub fn decode(&self, secret: &Secret) -> Result<Hierarchy> {
+        Hierarchy::decode(|key| field(secret, key)).map_err(|error| {
+            Error::Unusable(format!(
+                "{self} is damaged: {error}. Gatehouse won't overwrite it; restore it from a backup"
+            ))
+        })
+    }
+
+    /// Reads a user's own CA from a `kubernetes.io/tls` Secret.
+    pub fn decode_supplied(&self, secret: &Secret) -> Result<(Signer, PrivateKey)> {
+        let read = || -> Result<_, pki::Error> {
+            let bytes = |key| field(secret, key).unwrap_or_default();
+            let chain = Cert::all_from_pem(bytes("tls.crt")).map_err(|error| error.within("tls.crt"))?;
+            let key = PrivateKey::from_pem(bytes("tls.key")).map_err(|error| error.within("tls.key"))?;
+            let roots = match bytes("ca.crt") {
+                [] => chain.iter().filter(|cert| cert.is_signed_by(cert)).cloned().collect(),
+                pem => Cert::all_from_pem(pem).map_err(|error| error.within("ca.crt"))?,
+            };
+            Ok((Signer::new(key.clone(), chain, roots)?, key))
+        };
+        read().map_err(|error| {
+            Error::Unusable(format!("{self} is not a usable CA: {error}. It needs the chain in tls.crt, its key in tls.key and the root in ca.crt"))
+        })
+    }
+}
+
+impl std::fmt::Display for CaStore {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.place)
+    }
+}
+
+fn encode(metadata: ObjectMeta, ca: &Hierarchy) -> Secret {
+    let data = ca.encode().into_iter().map(|(key, text)| (key, ByteString(text.into()))).collect();
+    Secret { metadata, data: Some(data), ..Secret::default() }
+}

@@ -1,0 +1,51 @@
+//! Reads and writes webhook configurations of both kinds.
+
+use k8s_openapi::api::admissionregistration::v1::{
+    MutatingWebhookConfiguration, ValidatingWebhookConfiguration,
+};
+use kube::{
+    Api, Client,
+    api::{ApiResource, DynamicObject, Patch, PatchParams, PostParams},
+};
+
+use super::Result;
+use crate::{
+    policy::webhooks::{Configuration, Kind, Slot},
+    wellknown::{FIELD_MANAGER, Installation},
+};
+
+pub struct Handle {
+    pub api: Api<DynamicObject>,
+    pub name: String,
+}
+
+impl Handle {
+    pub fn new(client: &Client, installation: &Installation, slot: Slot) -> Self {
+        let resource = match slot.kind() {
+            Kind::Mutating => ApiResource::erase::<MutatingWebhookConfiguration>(&()),
+            Kind::Validating => ApiResource::erase::<ValidatingWebhookConfiguration>(&()),
+        };
+        Self { api: Api::all_with(client.clone(), &resource), name: slot.name(installation) }
+    }
+
+    pub async fn get(&self) -> Result<Option<Configuration>> {
+        self.api.get_opt(&self.name).await?.map(convert).transpose()
+    }
+
+    /// By server-side apply, because RBAC can't hold a POST to one name.
+    pub async fn create(&self, configuration: &Configuration) -> Result<()> {
+        self.api.patch(&self.name, &PatchParams::apply(FIELD_MANAGER), &Patch::Apply(configuration)).await?;
+        Ok(())
+    }
+
+    /// By PUT, because an apply would keep the hooks and fields that others have added.
+    pub async fn replace(&self, configuration: &Configuration) -> Result<()> {
+        let params = PostParams { field_manager: Some(FIELD_MANAGER.into()), ..PostParams::default() };
+        self.api.replace(&self.name, &params, &convert(configuration)?).await?;
+        Ok(())
+    }
+}
+
+fn convert<T: serde::de::DeserializeOwned>(from: impl serde::Serialize) -> Result<T> {
+    Ok(serde_json::from_value(serde_json::to_value(from)?)?)
+}

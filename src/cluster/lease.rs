@@ -1,0 +1,157 @@
+//! Leader election on a Lease. Each replica goes by its own monotonic clock, so skew is harmless:
+//! the leader stops `TENURE` after it sent its last renewal, and another starts no sooner than
+//! `DURATION` after it saw that renewal.
+
+use std::{convert::Infallible, time::Duration};
+
+use jiff::Timestamp;
+use k8s_openapi::{api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::MicroTime};
+use kube::{Api, Client, api::PostParams};
+use tokio::time::{Instant, sleep, timeout_at};
+use tracing::{info, warn};
+
+use super::{Error, Result};
+use crate::{
+    telemetry::metrics,
+    wellknown::{Installation, is_dns_label},
+};
+
+const DURATION_SECONDS: u8 = 15;
+const DURATION: Duration = Duration::from_secs(DURATION_SECONDS as u64);
+const TENURE: Duration = Duration::from_secs(10);
+const INTERVAL: Duration = Duration::from_secs(2);
+
+pub struct Election {
+    api: Api<Lease>,
+    name: String,
+    identity: String,
+    /// The last version seen of another's Lease, and when it was first seen.
+    observed: Option<(Option<String>, Instant)>,
+}
+
+impl Election {
+    pub fn new(client: Client, installation: &Installation, instance: &str) -> Self {
+        Self {
+            api: Api::namespaced(client, &installation.namespace),
+            name: installation.name.clone(),
+            // Two processes on one host must not pass for each other.
+            identity: format!("{instance}_{:08x}", fastrand::u32(..)),
+            observed: None,
+        }
+    }
+
+    /// Runs `work` whenever this replica leads, and drops it when that ends.
+    pub async fn lead(&mut self, work: impl AsyncFn() -> Infallible) -> Infallible {
+        loop {
+            let asked = Instant::now();
+            match self.claim().await {
+                Ok(true) => {
+                    info!(identity = self.identity, "became the leader");
+                    metrics::leading(true);
+                    tokio::select! {
+                        biased;
+                        () = self.hold(asked) => warn!("lost the Lease, and stopped the reconcilers"),
+                        never = work() => match never {},
+                    }
+                    metrics::leading(false);
+                }
+                Ok(false) => {}
+                Err(error) => warn!("can't reach the Lease: {error}"),
+            }
+            sleep(INTERVAL).await;
+        }
+    }
+
+    /// Lets another replica take over at once. Call it after `lead` has been dropped.
+    pub async fn resign(&self) -> Result<()> {
+        metrics::leading(false);
+        // A renewal that was in flight can land between the read and the write.
+        for _ in 0..2 {
+            let Some(mut lease) =
+                self.api.get_opt(&self.name).await?.filter(|lease| holder(lease) == Some(&self.identity))
+            else {
+                break;
+            };
+            lease.spec.get_or_insert_default().holder_identity = None;
+            if self.write(&lease).await? {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    async fn hold(&mut self, mut renewed: Instant) {
+        loop {
+            let attempt = async {
+                sleep(INTERVAL).await;
+                (Instant::now(), self.claim().await)
+            };
+            match timeout_at(renewed + TENURE, attempt).await {
+                Ok((asked, Ok(true))) => renewed = asked,
+                Ok((_, Err(error))) => warn!("can't renew the Lease: {error}"),
+                Ok((_, Ok(false))) | Err(_) => return,
+            }
+        }
+    }
+
+    /// Takes or renews the Lease, unless it is another's and still good.
+    async fn claim(&mut self) -> Result<bool> {
+        let mut lease = self.api.get_opt(&self.name).await?.unwrap_or_default();
+        let is_ours = holder(&lease) == Some(&self.identity);
+        if holder(&lease).is_some() && !is_ours {
+            let version = &lease.metadata.resource_version;
+            self.observed.take_if(|(seen, _)| seen != version);
+            self.observed.get_or_insert_with(|| (version.clone(), Instant::now()));
+        }
+        // A Lease that was deleted is still good for its holder, who has yet to notice.
+        let is_released = holder(&lease).is_none() && lease.metadata.uid.is_some();
+        if !is_ours
+            && !is_released
+            && self.observed.as_ref().is_some_and(|(_, since)| since.elapsed() < DURATION)
+        {
+            return Ok(false);
+        }
+
+        let now = Some(MicroTime(Timestamp::now()));
+        lease.metadata.name = Some(self.name.clone());
+        let spec = lease.spec.get_or_insert_default();
+        if !is_ours {
+            spec.holder_identity = Some(self.identity.clone());
+            spec.acquire_time.clone_from(&now);
+            spec.lease_transitions = Some(spec.lease_transitions.map_or(0, |count| count.saturating_add(1)));
+        }
+        spec.lease_duration_seconds = Some(DURATION_SECONDS.into());
+        spec.renew_time = now;
+        self.write(&lease).await
+    }
+
+    /// Returns whether this write was the one that counted.
+    async fn write(&self, lease: &Lease) -> Result<bool> {
+        let written = match lease.metadata.uid {
+            Some(_) => self.api.replace(&self.name, &PostParams::default(), lease).await,
+            None => self.api.create(&PostParams::default(), lease).await,
+        };
+        match written.map_err(Error::from) {
+            Err(error) if error.is_conflict() => Ok(false),
+            other => other.map(|_| true),
+        }
+    }
+}
+
+/// The pod that leads an installation, if its Lease was renewed lately. It is empty between two leaders.
+pub async fn live_leader(client: &Client, installation: &Installation) -> Result<Option<String>> {
+    if !is_dns_label(&installation.namespace) || !is_dns_label(&installation.name) {
+        return Ok(None);
+    }
+    let lease =
+        Api::<Lease>::namespaced(client.clone(), &installation.namespace).get_opt(&installation.name).await?;
+    let renewed = |lease: &Lease| Some(lease.spec.as_ref()?.renew_time.as_ref()?.0);
+    let lease = lease.filter(|lease| renewed(lease).is_some_and(|at| at > Timestamp::now() - 3 * DURATION));
+    Ok(lease.map(|lease| {
+        holder(&lease).and_then(|identity| identity.split('_').next()).unwrap_or_default().to_owned()
+    }))
+}
+
+fn holder(lease: &Lease) -> Option<&str> {
+    lease.spec.as_ref()?.holder_identity.as_deref().filter(|identity| !identity.is_empty())
+}

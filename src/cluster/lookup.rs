@@ -1,0 +1,69 @@
+//! Live look-ups of objects of a configured kind, at whichever version is served.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::APIGroup;
+use kube::{
+    Api, Client,
+    api::{ApiResource, DynamicObject, ListParams},
+    core::ObjectMeta,
+};
+
+use super::{Error, Result, found};
+use crate::config::Kind;
+
+/// Up to `limit` objects, metadata only. A kind that is not installed has none.
+pub async fn first(
+    client: &Client,
+    kind: &Kind,
+    namespace: Option<&str>,
+    fields: Option<String>,
+    limit: u32,
+) -> Result<Vec<ObjectMeta>> {
+    let Some((resource, namespaced)) = discover(client, kind).await? else { return Ok(Vec::new()) };
+    let api: Api<DynamicObject> = match namespace {
+        Some(_) if !namespaced => {
+            return Err(Error::Unusable("it is not a namespaced kind; take it out of the config".into()));
+        }
+        Some(namespace) => Api::namespaced_with(client.clone(), namespace, &resource),
+        None => Api::all_with(client.clone(), &resource),
+    };
+    let mut params = ListParams { field_selector: fields, limit: Some(limit), ..ListParams::default() };
+    loop {
+        let page = api.list_metadata(&params).await?;
+        // With a selector, a page may be empty although a later one is not.
+        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+        if !page.items.is_empty() || params.continue_token.is_none() {
+            return Ok(page.items.into_iter().map(|object| object.metadata).collect());
+        }
+    }
+}
+
+/// A version that isn't served gives the same 404 as a missing kind, so only discovery can tell.
+async fn discover(client: &Client, kind: &Kind) -> Result<Option<(ApiResource, bool)>> {
+    let versions = if kind.group.is_empty() {
+        vec!["v1".to_owned()]
+    } else {
+        let request = http::Request::get(format!("/apis/{}", kind.group))
+            .body(Vec::new())
+            .map_err(kube::Error::HttpError)?;
+        let group = found(client.request::<APIGroup>(request).await)?.unwrap_or_default();
+        group.versions.into_iter().map(|version| version.group_version).collect()
+    };
+    for api_version in versions {
+        let served = match kind.group.as_str() {
+            "" => client.list_core_api_resources(&api_version).await?,
+            _ => client.list_api_group_resources(&api_version).await?,
+        };
+        if let Some(resource) = served.resources.into_iter().find(|resource| resource.name == kind.resource) {
+            let version = api_version.rsplit('/').next().unwrap_or_default().to_owned();
+            let typed = ApiResource {
+                group: kind.group.clone(),
+                version,
+                api_version,
+                kind: resource.kind,
+                plural: resource.name,
+            };
+            return Ok(Some((typed, resource.namespaced)));
+        }
+    }
+    Ok(None)
+}

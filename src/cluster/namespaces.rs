@@ -1,0 +1,41 @@
+//! The namespaces that have opted in, and their trust bundles.
+
+use k8s_openapi::api::core::v1::{ConfigMap, Namespace};
+use kube::{Api, Client, api::ListParams};
+
+use super::Result;
+use crate::{
+    policy::value_of,
+    wellknown::{BUNDLE_CONFIG_MAP, BUNDLE_KEY, ENABLED_LABEL, ENABLED_SELECTOR},
+};
+
+/// Read live, so that taking the label off has effect at once.
+pub async fn is_enabled(client: &Client, name: &str) -> Result<bool> {
+    let namespace = Api::<Namespace>::all(client.clone()).get_metadata_opt(name).await?;
+    let (key, value) = ENABLED_LABEL;
+    Ok(namespace.is_some_and(|namespace| value_of(namespace.metadata.labels.as_ref(), key) == Some(value)))
+}
+
+/// Leaves out those that are being deleted.
+pub async fn enabled(client: &Client) -> Result<Vec<String>> {
+    let list = Api::<Namespace>::all(client.clone())
+        .list_metadata(&ListParams::default().labels(ENABLED_SELECTOR))
+        .await?;
+    let staying =
+        list.into_iter().map(|namespace| namespace.metadata).filter(|meta| meta.deletion_timestamp.is_none());
+    Ok(staying.filter_map(|meta| meta.name).collect())
+}
+
+/// Every trust bundle in the cluster, by namespace.
+pub async fn bundles(client: &Client) -> Result<std::collections::BTreeMap<String, String>> {
+    let list =
+        Api::<ConfigMap>::all(client.clone()).list(&ListParams::default().fields(&bundle_selector())).await?;
+    Ok(list
+        .into_iter()
+        .filter_map(|bundle| Some((bundle.metadata.namespace?, bundle.data?.remove(BUNDLE_KEY)?)))
+        .collect())
+}
+
+pub fn bundle_selector() -> String {
+    format!("metadata.name={BUNDLE_CONFIG_MAP}")
+}

@@ -1,0 +1,100 @@
+//! step-ca's API: its bodies, which our authority also speaks, and a client for either.
+
+use http::{Request, header::CONTENT_TYPE, request::Builder};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use super::client::{Client, Error};
+use crate::{config::BaseUrl, pki::Cert};
+
+/// The body of `/sign`, `/rekey` and `/enroll`. It holds a token, so it has no `Debug`.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct SignRequest {
+    pub csr: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ott: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub not_before: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub not_after: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Root {
+    pub ca: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Roots {
+    pub crts: Vec<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Problem {
+    pub status: u16,
+    pub message: String,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Signed {
+    cert_chain: Vec<String>,
+}
+
+#[derive(Clone)]
+pub struct Ca {
+    pub url: BaseUrl,
+    pub client: Client,
+}
+
+impl Ca {
+    /// How a client with no trust yet gets some: the hash vouches for the answer.
+    pub async fn root_by_fingerprint(url: &BaseUrl, fingerprint: &str) -> Result<Cert, Error> {
+        let fingerprint: String =
+            fingerprint.to_ascii_lowercase().chars().filter(char::is_ascii_hexdigit).collect();
+        let root: Root = Self { url: url.clone(), client: Client::unverified()? }
+            .get(&format!("/root/{fingerprint}"))
+            .await?;
+        Some(Cert::from_pem(root.ca.as_bytes())?)
+            .filter(|root| root.fingerprint() == fingerprint)
+            .ok_or_else(|| Error::Garbled("the root does not have the expected fingerprint".into()))
+    }
+
+    pub async fn roots(&self) -> Result<Vec<Cert>, Error> {
+        certs(&self.get::<Roots>("/roots").await?.crts)
+    }
+
+    /// Returns the leaf, then its chain.
+    pub async fn sign(
+        &self,
+        path: &str,
+        header: Option<(&str, &str)>,
+        body: &SignRequest,
+    ) -> Result<Vec<Cert>, Error> {
+        let mut request =
+            Request::post(format!("{}{path}", self.url)).header(CONTENT_TYPE, "application/json");
+        if let Some((name, value)) = header {
+            request = request.header(name, value);
+        }
+        let body = serde_json::to_vec(body).map_err(|error| Error::Garbled(error.to_string()))?;
+        certs(&self.call::<Signed>(request, body).await?.cert_chain)
+    }
+
+    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, Error> {
+        self.call(Request::get(format!("{}{path}", self.url)), Vec::new()).await
+    }
+
+    async fn call<T: DeserializeOwned>(&self, request: Builder, body: Vec<u8>) -> Result<T, Error> {
+        let (status, answer) = self.client.send(request.body(body)).await?;
+        if !status.is_success() {
+            let message = serde_json::from_slice::<Problem>(&answer)
+                .map_or_else(|_| "refused".into(), |problem| problem.message);
+            return Err(Error::Refused { status: status.as_u16(), message });
+        }
+        serde_json::from_slice(&answer).map_err(|error| Error::Garbled(error.to_string()))
+    }
+}
+
+fn certs(pems: &[String]) -> Result<Vec<Cert>, Error> {
+    Ok(Cert::all_from_pem(pems.join("\n").as_bytes())?)
+}

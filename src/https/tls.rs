@@ -1,0 +1,111 @@
+//! A listener's certificate and client CA, both of which can change while it runs.
+
+use std::sync::{Arc, PoisonError, RwLock};
+
+use rustls::{
+    DistinguishedName, Error, ServerConfig,
+    client::{WebPkiServerVerifier, danger::ServerCertVerifier},
+    pki_types::{CertificateDer, ServerName, UnixTime},
+    server::{
+        ClientHello, NoServerSessionStorage, ResolvesServerCert, WebPkiClientVerifier,
+        danger::{ClientCertVerified, ClientCertVerifier},
+    },
+    sign::CertifiedKey,
+};
+
+use super::{PROVIDER, root_store, verify_handshake_signatures};
+use crate::pki::{Cert, Name, PrivateKey};
+
+/// Until it has a certificate, every handshake fails. Until it trusts a CA, it asks for no client
+/// certificate.
+#[derive(Debug, Default)]
+pub struct ServerTls {
+    identity: RwLock<Option<Arc<CertifiedKey>>>,
+    clients: RwLock<Option<Arc<dyn ClientCertVerifier>>>,
+}
+
+impl ServerTls {
+    pub fn present(&self, chain: &[Cert], key: &PrivateKey) -> Result<(), Error> {
+        let identity = CertifiedKey::from_der(
+            chain.iter().map(|cert| cert.der().clone()).collect(),
+            key.der().clone_key(),
+            &PROVIDER,
+        )?;
+        *self.identity.write().unwrap_or_else(PoisonError::into_inner) = Some(Arc::new(identity));
+        Ok(())
+    }
+
+    pub fn has_certificate(&self) -> bool {
+        self.identity.read().is_ok_and(|identity| identity.is_some())
+    }
+
+    pub fn trust_clients_of(&self, roots: &[Cert]) -> Result<(), Error> {
+        let builder = WebPkiClientVerifier::builder_with_provider(root_store(roots), PROVIDER.clone());
+        let verifier = builder.build().map_err(|error| Error::General(error.to_string()))?;
+        *self.clients.write().unwrap_or_else(PoisonError::into_inner) = Some(verifier);
+        Ok(())
+    }
+
+    pub(super) fn config(self: &Arc<Self>) -> Result<ServerConfig, Error> {
+        let mut config = ServerConfig::builder_with_provider(PROVIDER.clone())
+            .with_safe_default_protocol_versions()?
+            .with_client_cert_verifier(self.clone())
+            .with_cert_resolver(self.clone());
+        // A resumed session would vouch for a client certificate without checking it again.
+        config.session_storage = Arc::new(NoServerSessionStorage {});
+        config.send_tls13_tickets = 0;
+        Ok(config)
+    }
+
+    fn clients(&self) -> Option<Arc<dyn ClientCertVerifier>> {
+        self.clients.read().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+}
+
+/// Checks a serving certificate the way that its clients will.
+pub fn verify_server(chain: &[Cert], roots: &[Cert], name: &Name) -> Result<(), Error> {
+    let chain: Vec<_> = chain.iter().map(|cert| cert.der().clone()).collect();
+    let (leaf, intermediates) = chain.split_first().ok_or(Error::NoCertificatesPresented)?;
+    let name = ServerName::try_from(name.to_string()).map_err(|_| Error::UnsupportedNameType)?;
+    let verifier = WebPkiServerVerifier::builder_with_provider(root_store(roots), PROVIDER.clone()).build();
+    verifier.map_err(|error| Error::General(error.to_string()))?.verify_server_cert(
+        leaf,
+        intermediates,
+        &name,
+        &[],
+        UnixTime::now(),
+    )?;
+    Ok(())
+}
+
+impl ResolvesServerCert for ServerTls {
+    fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        self.identity.read().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+}
+
+impl ClientCertVerifier for ServerTls {
+    fn offer_client_auth(&self) -> bool {
+        self.clients().is_some()
+    }
+
+    /// Each route decides whether it needs a certificate.
+    fn client_auth_mandatory(&self) -> bool {
+        false
+    }
+
+    fn root_hint_subjects(&self) -> &[DistinguishedName] {
+        &[]
+    }
+
+    fn verify_client_cert(
+        &self,
+        leaf: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        now: UnixTime,
+    ) -> Result<ClientCertVerified, Error> {
+        self.clients().ok_or(Error::NoCertificatesPresented)?.verify_client_cert(leaf, intermediates, now)
+    }
+
+    verify_handshake_signatures!();
+}

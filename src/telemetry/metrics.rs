@@ -1,0 +1,98 @@
+//! The Prometheus metrics. Label values are `'static`, which keeps them bounded.
+
+use std::{sync::LazyLock, time::Duration};
+
+use jiff::Timestamp;
+use prometheus_client::{
+    metrics::{
+        counter::Counter,
+        family::Family,
+        gauge::Gauge,
+        histogram::{Histogram, exponential_buckets},
+    },
+    registry::Registry,
+};
+
+type Labels<const N: usize> = [(&'static str, &'static str); N];
+
+static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::new);
+
+struct Metrics {
+    admissions: Family<Labels<2>, Counter>,
+    admission_duration: Family<Labels<1>, Histogram>,
+    issuances: Family<Labels<2>, Counter>,
+    expiry: Family<Labels<1>, Gauge>,
+    repairs: Family<Labels<1>, Counter>,
+    tokens_collected: Counter,
+    csr_decisions: Family<Labels<1>, Counter>,
+    leader: Gauge,
+}
+
+impl Metrics {
+    fn new() -> Self {
+        Self {
+            admissions: Family::default(),
+            // From 100 µs to past the webhooks' timeout.
+            admission_duration: Family::new_with_constructor(|| {
+                Histogram::new(exponential_buckets(0.0001, 4.0, 10))
+            }),
+            issuances: Family::default(),
+            expiry: Family::default(),
+            repairs: Family::default(),
+            tokens_collected: Counter::default(),
+            csr_decisions: Family::default(),
+            leader: Gauge::default(),
+        }
+    }
+}
+
+pub fn render() -> Result<String, std::fmt::Error> {
+    let (metrics, mut registry) = (&*METRICS, Registry::with_prefix("gatehouse"));
+    registry.register("admissions", "Admission reviews answered", metrics.admissions.clone());
+    registry.register(
+        "admission_duration_seconds",
+        "Time to answer a review",
+        metrics.admission_duration.clone(),
+    );
+    registry.register("issuances", "Requests for a certificate", metrics.issuances.clone());
+    registry.register(
+        "ca_expiry_timestamp_seconds",
+        "When each certificate in use expires",
+        metrics.expiry.clone(),
+    );
+    registry.register("registration_repairs", "Webhook configurations put right", metrics.repairs.clone());
+    registry.register("tokens_collected", "Expired token Secrets deleted", metrics.tokens_collected.clone());
+    registry.register("csr_decisions", "Steps taken on owned CSRs", metrics.csr_decisions.clone());
+    registry.register("leader", "Whether this replica holds the Lease", metrics.leader.clone());
+    let mut text = String::new();
+    prometheus_client::encoding::text::encode(&mut text, &registry).map(|()| text)
+}
+
+pub fn admission(hook: &'static str, outcome: &'static str, took: Duration) {
+    METRICS.admissions.get_or_create(&[("hook", hook), ("outcome", outcome)]).inc();
+    METRICS.admission_duration.get_or_create(&[("hook", hook)]).observe(took.as_secs_f64());
+}
+
+pub fn issuance(credential: &'static str, outcome: &'static str) {
+    METRICS.issuances.get_or_create(&[("credential", credential), ("outcome", outcome)]).inc();
+}
+
+pub fn expiry(certificate: &'static str, at: Timestamp) {
+    METRICS.expiry.get_or_create(&[("certificate", certificate)]).set(at.as_second());
+}
+
+pub fn repair(configuration: &'static str) {
+    METRICS.repairs.get_or_create(&[("configuration", configuration)]).inc();
+}
+
+pub fn token_collected() {
+    METRICS.tokens_collected.inc();
+}
+
+pub fn csr_decision(decision: &'static str) {
+    METRICS.csr_decisions.get_or_create(&[("decision", decision)]).inc();
+}
+
+pub fn leading(leading: bool) {
+    METRICS.leader.set(leading.into());
+}

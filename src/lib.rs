@@ -1,3 +1,7 @@
+mod agent;
+mod authority;
+mod controller;
+mod webhook;
 mod cluster;
 mod https;
 mod issuer;

@@ -1,0 +1,93 @@
+//! The certificate volume. As in a Secret volume, every name is a link through `..data` into one
+//! generation, so a single rename replaces key and certificate together.
+
+use std::{
+    fs::{self, Permissions},
+    io::{self, Write},
+    os::unix::fs::{OpenOptionsExt, PermissionsExt, symlink},
+    path::Path,
+};
+
+use super::{
+    Error, Settings,
+    formats::{self, CERT, KEY, ROOT},
+};
+use crate::pki::{Cert, Name, PrivateKey};
+
+const CURRENT: &str = "..data";
+const GENERATION: &str = "..gen-";
+
+/// A key, a chain whose leaf certifies it, and the roots to trust.
+#[derive(Clone)]
+pub struct Held {
+    pub key: PrivateKey,
+    pub chain: Vec<Cert>,
+    pub leaf: Cert,
+    pub roots: Vec<Cert>,
+}
+
+impl Held {
+    pub fn new(key: PrivateKey, chain: Vec<Cert>, roots: Vec<Cert>) -> Option<Self> {
+        let leaf = chain.first().filter(|leaf| leaf.certifies(&key))?.clone();
+        Some(Self { key, chain, leaf, roots })
+    }
+
+    /// `None` unless the files are complete and belong together.
+    pub fn load(dir: &Path) -> Option<Self> {
+        let certs = |name| Cert::all_from_pem(&fs::read(dir.join(name)).ok()?).ok();
+        Self::new(PrivateKey::from_pem(&fs::read(dir.join(KEY)).ok()?).ok()?, certs(CERT)?, certs(ROOT)?)
+    }
+
+    /// A new sandbox has a new address, which the API server learns of a moment later.
+    pub fn suits(&self, settings: &Settings) -> bool {
+        settings.pod_ips.iter().all(|ip| self.leaf.has_name(&Name::Ip(*ip)))
+    }
+
+    pub fn publish(&self, settings: &Settings) -> Result<(), Error> {
+        let files = formats::render(self, settings)?;
+        swap_in(&settings.dir, &files, settings.mode)
+            .map_err(|error| Error::passing(format!("can't write to {}: {error}", settings.dir.display())))
+    }
+}
+
+pub fn exist(dir: &Path) -> bool {
+    [CERT, KEY, ROOT].iter().all(|name| dir.join(name).exists())
+}
+
+fn swap_in(dir: &Path, files: &[(&str, Vec<u8>)], mode: u32) -> io::Result<()> {
+    // The previous generation stays until the next swap, for a reader that is halfway through it.
+    let previous = fs::read_link(dir.join(CURRENT)).ok();
+    for entry in fs::read_dir(dir)? {
+        let name = entry?.file_name();
+        if name.to_string_lossy().starts_with(GENERATION) && previous.as_deref() != Some(Path::new(&name)) {
+            fs::remove_dir_all(dir.join(name))?;
+        }
+    }
+
+    let generation = format!("{GENERATION}{:016x}", fastrand::u64(..));
+    let folder = dir.join(&generation);
+    fs::create_dir(&folder)?;
+    // The umask has no say in any mode here.
+    fs::set_permissions(&folder, Permissions::from_mode(0o755))?;
+    for (name, contents) in files {
+        let mut file =
+            fs::File::options().write(true).create_new(true).mode(0o600).open(folder.join(name))?;
+        file.write_all(contents)?;
+        file.set_permissions(Permissions::from_mode(mode))?;
+    }
+
+    // New links dangle until the swap, so the first files also appear at once. Plain files, such
+    // as autocert's bootstrapper writes, are replaced after it, so that they never go missing.
+    let (missing, present): (Vec<_>, Vec<_>) =
+        files.iter().map(|(name, _)| *name).partition(|name| !dir.join(name).exists());
+    let link_through = |name: &str| link(dir, name, &format!("{CURRENT}/{name}"));
+    missing.into_iter().try_for_each(link_through)?;
+    link(dir, CURRENT, &generation)?;
+    present.into_iter().filter(|name| !dir.join(name).is_symlink()).try_for_each(link_through)
+}
+
+fn link(dir: &Path, name: &str, target: &str) -> io::Result<()> {
+    let temporary = dir.join(format!("{GENERATION}link"));
+    symlink(target, &temporary)?;
+    fs::rename(temporary, dir.join(name))
+}

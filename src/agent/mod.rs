@@ -1,0 +1,146 @@
+//! The agent, which runs in each pod and talks to no API server.
+//!
+//! ```text
+//! new key ─ CSR + the first credential that works ─▶ CA ─ chain ─▶ files, swapped at once ─▶ reload
+//! ```
+
+mod enrol;
+mod files;
+mod formats;
+mod reload;
+mod settings;
+
+use std::{io::Write, path::Path, time::Duration};
+
+use backon::{BackoffBuilder, ExponentialBuilder};
+use jiff::Timestamp;
+pub use settings::Settings;
+use tokio::{
+    signal::unix::Signal,
+    time::{Instant, sleep},
+};
+use tracing::{info, warn};
+
+use self::files::Held;
+
+/// How often the renewer looks at the wall clock, its files and the trust bundle.
+const LOOK: Duration = Duration::from_secs(10);
+
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    message: String,
+    /// The CA has refused the pod itself, so trying again soon is pointless.
+    is_final: bool,
+}
+
+impl Error {
+    fn passing(message: impl std::fmt::Display) -> Self {
+        Self { message: message.to_string(), is_final: false }
+    }
+}
+
+/// Gets the first certificate, unless a good one is there.
+pub async fn bootstrap(settings: &Settings) -> Result<Held, Error> {
+    let held = Held::load(&settings.dir).filter(|held| held.suits(settings));
+    match held {
+        Some(held) if held.leaf.renewal_due() > Timestamp::now() => Ok(held),
+        stale => obtain(settings, stale.as_ref(), Some(Instant::now() + settings.patience)).await,
+    }
+}
+
+/// Keeps the certificate fresh for as long as the pod lives. SIGHUP forces a renewal.
+pub async fn renew(settings: &Settings, mut hangups: Signal) -> Result<(), Error> {
+    let mut held = match Held::load(&settings.dir).filter(|held| held.suits(settings)) {
+        Some(held) => held,
+        None => bootstrap(settings).await?,
+    };
+    let mut bundle = settings.bundle();
+    loop {
+        // Pods that started together should not come back together.
+        let due = held.leaf.aged(2.0 / 3.0 - fastrand::f64() / 20.0);
+        while let Ok(left) = Duration::try_from(due.duration_since(Timestamp::now())) {
+            tokio::select! {
+                _ = hangups.recv() => break,
+                () = sleep(left.min(LOOK)) => {}
+            }
+            if !files::exist(&settings.dir) {
+                break;
+            }
+            let mounted = settings.bundle();
+            if mounted != bundle
+                && follow_roots(settings, &mut held)
+                    .await
+                    .inspect_err(|error| warn!("can't refresh the roots: {error}"))
+                    .is_ok()
+            {
+                bundle = mounted;
+            }
+        }
+        // Exiting is the one way to show the cause in `kubectl describe pod`. Do it once, when the
+        // certificate expires; after the restart, a crash loop would only delay the recovery.
+        let left = Duration::try_from(held.leaf.not_after.duration_since(Timestamp::now())).ok();
+        held = obtain(settings, Some(&held), left.map(|left| Instant::now() + left)).await?;
+        reload::notify(settings).await;
+        // If this node's clock is far ahead, every certificate is due on arrival.
+        sleep(Duration::from_secs(1)).await;
+    }
+}
+
+/// Returns once the files exist. As a hook or a probe, it holds the app back until then.
+pub async fn wait(dir: &Path, patience: Duration) -> Result<(), Error> {
+    let deadline = Instant::now() + patience;
+    while !files::exist(dir) {
+        if Instant::now() >= deadline {
+            return Err(Error::passing(format!("there is no certificate in {} yet", dir.display())));
+        }
+        sleep(Duration::from_millis(20)).await;
+    }
+    Ok(())
+}
+
+/// Tries until there are new files or `give_up` has passed.
+async fn obtain(settings: &Settings, held: Option<&Held>, give_up: Option<Instant>) -> Result<Held, Error> {
+    let backoff = ExponentialBuilder::new()
+        .with_min_delay(Duration::from_millis(200))
+        .with_max_delay(Duration::from_secs(8));
+    let mut pauses = backoff.with_jitter().without_max_times().build();
+    loop {
+        let attempt = enrol::enrol(settings, held).await;
+        let error = match attempt.and_then(|fresh| fresh.publish(settings).map(|()| fresh)) {
+            Ok(fresh) => {
+                info!(serial = fresh.leaf.serial(), not_after = %fresh.leaf.not_after, "got a certificate");
+                set_termination_message("");
+                return Ok(fresh);
+            }
+            Err(error) => error,
+        };
+        // The kubelet may end the container before we do, when the hook that waits gives up.
+        set_termination_message(&format!("can't get a certificate: {error}"));
+        if (error.is_final && held.is_none()) || give_up.is_some_and(|at| Instant::now() >= at) {
+            return Err(error);
+        }
+        warn!("can't get a certificate yet: {error}");
+        sleep(pauses.next().unwrap_or(LOOK)).await;
+    }
+}
+
+/// A changed bundle is only the cue. The kubelet's copy can lag, so the CA says what the roots are.
+async fn follow_roots(settings: &Settings, held: &mut Held) -> Result<(), Error> {
+    let roots = enrol::roots(settings, held).await?;
+    if roots != held.roots {
+        let updated = Held { roots, ..held.clone() };
+        updated.publish(settings)?;
+        *held = updated;
+        info!("the roots have changed");
+        reload::notify(settings).await;
+    }
+    Ok(())
+}
+
+/// Outside a pod there is no such file, and none is made.
+fn set_termination_message(message: &str) {
+    if let Ok(mut file) = std::fs::File::options().write(true).truncate(true).open("/dev/termination-log") {
+        drop(file.write_all(message.as_bytes()));
+    }
+}

@@ -1,0 +1,80 @@
+//! Tells the app that its files have changed.
+
+use std::{collections::HashMap, fs, path::Path, time::Duration};
+
+use backon::{ExponentialBuilder, Retryable};
+use http::Request;
+use rustix::process::{self, Pid};
+use tracing::{info, warn};
+
+use super::Settings;
+use crate::{
+    config::delivery::{LoopbackUrl, Signal},
+    https::client::Client,
+};
+
+/// A failure is only logged: the files are in place, and an app that is starting will read them.
+pub async fn notify(settings: &Settings) {
+    let backoff = ExponentialBuilder::new().with_min_delay(Duration::from_millis(250)).with_max_times(4);
+    let report = |result: Result<(), String>| match result {
+        Ok(()) => info!("told the app to reload"),
+        Err(why) => warn!("can't tell the app to reload: {why}"),
+    };
+    if let Some(name) = &settings.reload_process {
+        report((async || signal(name, settings.reload_signal)).retry(backoff).await);
+    }
+    if let Some(url) = &settings.reload_url {
+        report((|| call(url)).retry(backoff).await);
+    }
+}
+
+async fn call(LoopbackUrl(url): &LoopbackUrl) -> Result<(), String> {
+    let request = Request::post(url.as_str()).header(http::header::CONTENT_LENGTH, 0).body(Vec::new());
+    let send = async { Client::new(&[], None)?.send(request).await };
+    match send.await.map_err(|error| error.to_string())? {
+        (status, _) if status.is_success() => Ok(()),
+        (status, _) => Err(format!("the URL answered {status}")),
+    }
+}
+
+/// Signals each process of that name, but not its workers, which it reloads itself.
+fn signal(name: &str, signal: Signal) -> Result<(), String> {
+    let signal = match signal {
+        Signal::Hup => process::Signal::HUP,
+        Signal::Usr1 => process::Signal::USR1,
+        Signal::Usr2 => process::Signal::USR2,
+        Signal::Int => process::Signal::INT,
+        Signal::Term => process::Signal::TERM,
+    };
+    let pids = fs::read_dir("/proc")
+        .map_err(|error| error.to_string())?
+        .flatten()
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    let others = pids.filter(|&pid| Pid::from_raw(pid) != Some(process::getpid()));
+    let parents: HashMap<i32, i32> =
+        others.filter_map(|pid| Some((pid, parent_if_named(pid, name)?))).collect();
+    let masters = parents
+        .iter()
+        .filter(|(_, parent)| !parents.contains_key(parent))
+        .filter_map(|(pid, _)| Pid::from_raw(*pid));
+    let results: Vec<_> = masters.map(|pid| process::kill_process(pid, signal)).collect();
+    match results.first() {
+        None => Err(format!("no process is named `{name}`")),
+        Some(Err(error)) if results.iter().all(Result::is_err) => {
+            Err(format!("can't signal `{name}`: {error}"))
+        }
+        Some(_) => Ok(()),
+    }
+}
+
+/// The kernel's name for a process stops at 15 bytes, so its first argument counts as well.
+fn parent_if_named(pid: i32, name: &str) -> Option<i32> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    let field = |key: &str| status.lines().find_map(|line| line.strip_prefix(key)).map(str::trim);
+    let command = fs::read_to_string(format!("/proc/{pid}/cmdline")).unwrap_or_default();
+    let program = command.split('\0').next().and_then(|first| Path::new(first).file_name());
+    field("PPid:")
+        .filter(|_| field("Name:") == Some(name) || program.is_some_and(|program| program == name))?
+        .parse()
+        .ok()
+}

@@ -1,0 +1,95 @@
+//! What the webhook tells the agent, through its environment.
+
+use std::{net::IpAddr, path::PathBuf, time::Duration};
+
+use secrecy::SecretString;
+
+use crate::{
+    config::{
+        BaseUrl,
+        delivery::{self, Format, LoopbackUrl, Signal},
+        duration,
+    },
+    pki::{Cert, KeyType},
+    wellknown::{BUNDLE_KEY, CERTS_DIR, ENROLMENT_DIR, TOKEN_KEY, env},
+};
+
+#[derive(Debug, clap::Args)]
+pub struct Settings {
+    /// The CA that takes the one-time token and the current certificate
+    #[arg(long, env = env::CA_URL)]
+    pub(super) ca_url: BaseUrl,
+    /// The operator, which takes the ServiceAccount token [default: the CA]
+    #[arg(long, env = env::AUTHORITY_URL)]
+    pub(super) authority_url: Option<BaseUrl>,
+    /// SHA-256 of the root, for when there is no trust bundle
+    #[arg(long, env = env::FINGERPRINT)]
+    pub(super) fingerprint: Option<String>,
+    /// The one-time token
+    #[arg(long, env = env::TOKEN, hide_env_values = true)]
+    pub(super) token: Option<SecretString>,
+    /// The pod that the token was made for
+    #[arg(long, env = env::POD_NAME)]
+    pub(super) pod_name: Option<String>,
+    /// The lifetime to ask for with the token
+    #[arg(long, env = env::DURATION)]
+    pub(super) duration: Option<String>,
+    /// The lifetime to ask for when --duration is empty
+    #[arg(long, env = env::NOT_AFTER)]
+    pub(super) not_after: Option<String>,
+    /// Addresses that the certificate must have
+    #[arg(long, env = env::POD_IPS, value_delimiter = ',')]
+    pub(super) pod_ips: Vec<IpAddr>,
+    /// How long to try for a first certificate
+    #[arg(long, env = env::PATIENCE, default_value = "30s", value_parser = duration::parse)]
+    pub(super) patience: Duration,
+
+    /// Where the files go
+    #[arg(long, env = env::DIR, default_value = CERTS_DIR)]
+    pub(super) dir: PathBuf,
+    /// Where the ServiceAccount token and the trust bundle are
+    #[arg(long, env = "GATEHOUSE_ENROLMENT_DIR", default_value = ENROLMENT_DIR)]
+    enrolment_dir: PathBuf,
+    /// The files' permissions, in octal [default: 0644]
+    #[arg(long, env = env::MODE, default_value = "", hide_default_value = true, value_parser = mode)]
+    pub(super) mode: u32,
+    /// The type of key
+    #[arg(long, env = env::KEY_TYPE, value_enum, default_value_t)]
+    pub(super) key_type: KeyType,
+    /// Further files to write
+    #[arg(long, env = env::FORMATS, value_delimiter = ',')]
+    pub(super) formats: Vec<Format>,
+    /// The password of the PKCS#12 stores
+    #[arg(long, env = env::PKCS12_PASSWORD, hide_env_values = true, default_value = "changeit")]
+    pub(super) pkcs12_password: SecretString,
+
+    /// A process to signal when the files change
+    #[arg(long, env = env::RELOAD_PROCESS)]
+    pub(super) reload_process: Option<String>,
+    /// The signal for that process
+    #[arg(long, env = env::RELOAD_SIGNAL, value_enum, default_value_t)]
+    pub(super) reload_signal: Signal,
+    /// A URL to POST to when the files change
+    #[arg(long, env = env::RELOAD_URL)]
+    pub(super) reload_url: Option<LoopbackUrl>,
+}
+
+impl Settings {
+    /// Empty until the namespace has its bundle and the kubelet has noticed.
+    pub(super) fn bundle(&self) -> Vec<Cert> {
+        std::fs::read(self.enrolment_dir.join(BUNDLE_KEY))
+            .ok()
+            .and_then(|pem| Cert::all_from_pem(&pem).ok())
+            .unwrap_or_default()
+    }
+
+    /// Read anew each time, because the kubelet replaces it.
+    pub(super) fn service_account_token(&self) -> std::io::Result<SecretString> {
+        std::fs::read_to_string(self.enrolment_dir.join(TOKEN_KEY)).map(|token| token.trim().into())
+    }
+}
+
+/// As under autocert, the variable is set but empty when the pod has no preference.
+fn mode(text: &str) -> Result<u32, &'static str> {
+    if text.is_empty() { Ok(0o644) } else { delivery::parse_mode(text) }
+}

@@ -1,0 +1,71 @@
+//! Takes the steps of [`crate::policy::rotation`] as they fall due.
+
+use std::{convert::Infallible, time::Duration};
+
+use jiff::Timestamp;
+
+use crate::{
+    cluster::{Result, ca_store::CaStore, events::Events},
+    issuer,
+    pki::{Cert, Hierarchy, Stage},
+    policy::rotation::{self, Schedule, Step},
+};
+
+/// A look at memory, unless a step is due.
+const TICK: Duration = Duration::from_secs(1);
+/// Asking whether a root is published lists the cluster's namespaces.
+const PUBLICATION_CHECK: Duration = Duration::from_secs(3);
+
+#[derive(Clone)]
+pub struct Rotator {
+    pub store: CaStore,
+    pub schedule: Schedule,
+    pub issuer: issuer::Live,
+    pub events: Events,
+}
+
+impl Rotator {
+    /// `is_published` tells whether everyone who must trust the CA has been given these roots.
+    pub async fn run(&self, is_published: impl AsyncFn(&[Cert]) -> Result<bool>) -> Infallible {
+        loop {
+            let issuer = self.issuer.borrow().clone();
+            if let Some(ca) = issuer.hierarchy()
+                && let Err(error) = self.advance(ca, &is_published).await
+                && !error.is_conflict()
+            {
+                self.events
+                    .warning("RotationStalled", &format!("can't rotate the CA in {}: {error}", self.store))
+                    .await;
+            }
+            tokio::time::sleep(TICK).await;
+        }
+    }
+
+    async fn advance(
+        &self,
+        seen: &Hierarchy,
+        is_published: impl AsyncFn(&[Cert]) -> Result<bool>,
+    ) -> Result<()> {
+        let mut step = rotation::due(seen, false, Timestamp::now());
+        if step.is_none() && matches!(seen.stage, Stage::Publishing { switch_at: None, .. }) {
+            step = rotation::due(seen, is_published(&seen.root_certs()).await?, Timestamp::now());
+            if step.is_none() {
+                tokio::time::sleep(PUBLICATION_CHECK).await;
+            }
+        }
+        let Some(step) = step else { return Ok(()) };
+        // If the Secret has moved on, the watch brings it and the next tick decides again.
+        let take = |stored: &Hierarchy| {
+            Ok(if stored == seen { self.schedule.take(step, stored, Timestamp::now())? } else { None })
+        };
+        if let Some(ca) = self.store.update(take).await? {
+            let what = match step {
+                Step::RenewIntermediate => "the intermediate is renewed".into(),
+                Step::Retire => "the old root has retired".into(),
+                _ => rotation::describe(&ca.stage),
+            };
+            self.events.normal("CARotation", &format!("{}: {what}", self.store)).await;
+        }
+        Ok(())
+    }
+}

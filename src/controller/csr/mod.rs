@@ -1,0 +1,204 @@
+//! Approves, signs and delivers the CertificateSigningRequests that we own.
+//!
+//! ```text
+//! pending ─ vet ─▶ Approved ─ vet, sign ─▶ issued ─ vet, deliver ─▶ Secret written, CSR deleted
+//!            └▶ Denied         └▶ Failed             └▶ Failed
+//! ```
+//!
+//! Annotations can change at any time, and someone else may have approved, so each step vets anew.
+
+mod deliver;
+mod vet;
+
+use std::{convert::Infallible, sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+use k8s_openapi::{
+    ByteString,
+    api::certificates::v1::{CertificateSigningRequest, CertificateSigningRequestCondition},
+    apimachinery::pkg::apis::meta::v1::Time,
+};
+use kube::{Api, Client, Resource, ResourceExt, api::PostParams, core::PartialObjectMeta};
+use kube_runtime::{
+    Controller,
+    controller::{self, Action},
+    watcher,
+};
+use tracing::warn;
+
+use super::{RETRY, drive};
+use crate::{
+    cluster::{self, Error, Result, events::Events},
+    issuer::{self, Key, Terms},
+    pki::Cert,
+    policy::{self, Rules},
+    telemetry::metrics,
+    wellknown::SIGNER,
+};
+
+const CONCURRENCY: u16 = 4;
+/// For a CSR that waits on something that we don't watch, such as a key Secret or a right.
+const LOOK_AGAIN: Duration = Duration::from_secs(30);
+
+pub struct Reconciler {
+    pub client: Client,
+    pub issuer: issuer::Live,
+    pub rules: Arc<Rules>,
+    pub monitored_id: String,
+    pub other_signers: Vec<String>,
+    pub events: Events,
+}
+
+/// Why a step was not taken. A fault is never a verdict.
+enum Halt {
+    Unfit(Vec<String>),
+    Fault(Error),
+}
+
+impl<E: Into<Error>> From<E> for Halt {
+    fn from(error: E) -> Self {
+        Self::Fault(error.into())
+    }
+}
+
+impl Halt {
+    fn unfit(reason: String) -> Self {
+        Self::Unfit(vec![reason])
+    }
+}
+
+pub async fn run(reconciler: Arc<Reconciler>) -> Infallible {
+    // Ownership is in annotations, which no selector can match. Metadata keeps the others cheap.
+    let api = Api::<PartialObjectMeta<CertificateSigningRequest>>::all(reconciler.client.clone());
+    let retry = |csr: Arc<PartialObjectMeta<_>>, error: &Error, _| {
+        warn!(csr = csr.name_any(), "will try the CSR again: {error}");
+        Action::requeue(RETRY)
+    };
+    let results = Controller::new(api, watcher::Config::default())
+        .with_config(controller::Config::default().concurrency(CONCURRENCY))
+        .trigger_backoff(cluster::watch_backoff())
+        .run(
+            |seen, reconciler: Arc<Reconciler>| async move { reconciler.reconcile(&seen).await },
+            retry,
+            reconciler,
+        );
+    drive("CSRs", results).await
+}
+
+impl Reconciler {
+    async fn reconcile(&self, seen: &PartialObjectMeta<CertificateSigningRequest>) -> Result<Action> {
+        let is_owned = |metadata: &_| policy::csr::is_owned(metadata, &self.monitored_id);
+        let csr = if is_owned(&seen.metadata) { self.api().get_opt(&seen.name_any()).await? } else { None };
+        let Some(csr) =
+            csr.filter(|csr| is_owned(&csr.metadata) && csr.metadata.deletion_timestamp.is_none())
+        else {
+            return Ok(Action::await_change());
+        };
+        let has = |type_: &str| {
+            csr.status
+                .iter()
+                .flat_map(|status| status.conditions.iter().flatten())
+                .any(|condition| condition.type_ == type_)
+        };
+        let (signer, events) = (&csr.spec.signer_name, self.events.about(csr.object_ref(&())));
+        if has("Denied") || has("Failed") {
+            return Ok(Action::await_change());
+        }
+        if signer != SIGNER && !self.other_signers.contains(signer) {
+            events
+                .warning(
+                    "LeftAlone",
+                    &format!("the signer {signer} is not {SIGNER}, and not in `csr.signers`"),
+                )
+                .await;
+            return Ok(Action::await_change());
+        }
+
+        let step = match csr.status.as_ref().and_then(|status| status.certificate.as_ref()) {
+            _ if !has("Approved") => self.approve(&csr, &events).await,
+            Some(ByteString(certificate)) => self.deliver(&csr, certificate, &events).await,
+            None if signer == SIGNER => self.sign(&csr, &events).await,
+            None => Ok(()),
+        };
+        match step {
+            Ok(()) => {}
+            Err(Halt::Fault(error)) => return Err(error),
+            Err(Halt::Unfit(reasons)) => {
+                let message = reasons.join("; ");
+                // Another signer's request is not ours to end: someone else may vouch for it.
+                if signer == SIGNER {
+                    let (verdict, decision) =
+                        if has("Approved") { ("Failed", "failed") } else { ("Denied", "denied") };
+                    self.set_condition(&csr, verdict, "PolicyViolation", &message).await?;
+                    metrics::csr_decision(decision);
+                    events.warning(verdict, &message).await;
+                } else {
+                    events.warning("LeftAlone", &message).await;
+                }
+            }
+        }
+        Ok(Action::requeue(LOOK_AGAIN))
+    }
+
+    async fn approve(&self, csr: &CertificateSigningRequest, events: &Events) -> Result<(), Halt> {
+        let sound = self.vet(csr).await?;
+        let message =
+            format!("{} may have {}", csr.spec.username.as_deref().unwrap_or_default(), sound.subject);
+        self.set_condition(csr, "Approved", "AutoApproved", &message).await?;
+        metrics::csr_decision("approved");
+        events.normal("Approved", &message).await;
+        Ok(())
+    }
+
+    async fn sign(&self, csr: &CertificateSigningRequest, events: &Events) -> Result<(), Halt> {
+        let sound = self.vet(csr).await?;
+        let issuer = self.issuer.borrow().clone();
+        let terms =
+            Terms { subject: &sound.subject, lifetime: sound.lifetime, purpose: sound.purpose, holder: None };
+        let chain = issuer.sign(Key::Requested(&sound.csr), &terms).await.map_err(|error| {
+            let (outcome, halt) = match error {
+                issuer::Error::Refused(why) => ("refused", Halt::unfit(why)),
+                issuer::Error::Unavailable(why) => ("error", Halt::Fault(Error::Unavailable(why))),
+            };
+            metrics::issuance("csr", outcome);
+            halt
+        })?;
+
+        let mut signed = csr.clone();
+        signed.status.get_or_insert_default().certificate = Some(ByteString(Cert::bundle(&chain).into()));
+        self.api().replace_status(&csr.name_any(), &PostParams::default(), &signed).await?;
+        metrics::issuance("csr", "issued");
+        metrics::csr_decision("signed");
+        let serial = chain.first().map(Cert::serial).unwrap_or_default();
+        events.normal("Signed", &format!("issued serial {serial} for {}", sound.subject)).await;
+        Ok(())
+    }
+
+    /// The write carries the version that was vetted, so an edit since then makes it fail.
+    async fn set_condition(
+        &self,
+        csr: &CertificateSigningRequest,
+        type_: &str,
+        reason: &str,
+        message: &str,
+    ) -> Result<()> {
+        let mut csr = csr.clone();
+        csr.status.get_or_insert_default().conditions.get_or_insert_default().push(
+            CertificateSigningRequestCondition {
+                type_: type_.into(),
+                status: "True".into(),
+                reason: Some(reason.into()),
+                message: Some(message.into()),
+                last_update_time: Some(Time(Timestamp::now())),
+                last_transition_time: None,
+            },
+        );
+        let subresource = if type_ == "Failed" { "status" } else { "approval" };
+        self.api().replace_subresource(subresource, &csr.name_any(), &PostParams::default(), &csr).await?;
+        Ok(())
+    }
+
+    fn api(&self) -> Api<CertificateSigningRequest> {
+        Api::all(self.client.clone())
+    }
+}

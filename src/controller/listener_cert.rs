@@ -1,0 +1,61 @@
+//! Keeps a listener's certificate fresh. Each replica has its own, whose key is only in its memory.
+
+use std::{convert::Infallible, sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+use tracing::{debug, warn};
+
+use super::RETRY;
+use crate::{
+    https::tls::ServerTls,
+    issuer::{self, Error, Issuer, Key, Terms},
+    pki::{Cert, Csr, KeyType, PrivateKey, Purpose, Subject},
+};
+
+/// Timers stop while a machine is suspended, so the wall clock gets a look now and then.
+const LONGEST_SLEEP: Duration = Duration::from_mins(1);
+
+pub struct Keeper {
+    pub tls: Arc<ServerTls>,
+    pub issuer: issuer::Live,
+    pub subject: Subject,
+    pub lifetime: Duration,
+}
+
+impl Keeper {
+    /// Renews when the certificate is due or the CA changes, and tells `renewed` of each.
+    pub async fn run(mut self, renewed: impl Fn(&Issuer, &Cert)) -> Infallible {
+        loop {
+            let issuer = self.issuer.borrow_and_update().clone();
+            let due = match self.renew(&issuer).await {
+                Ok(leaf) => {
+                    debug!(names = %self.subject, serial = leaf.serial(), "renewed a listener's certificate");
+                    renewed(&issuer, &leaf);
+                    leaf.renewal_due().max(Timestamp::now() + Duration::from_secs(1))
+                }
+                Err(error) => {
+                    warn!(names = %self.subject, "can't renew a listener's certificate: {error}");
+                    Timestamp::now() + RETRY
+                }
+            };
+            while let Ok(left) = Duration::try_from(due.duration_since(Timestamp::now())) {
+                tokio::select! {
+                    Ok(()) = self.issuer.changed() => break,
+                    () = tokio::time::sleep(left.min(LONGEST_SLEEP)) => {}
+                }
+            }
+        }
+    }
+
+    async fn renew(&self, issuer: &Issuer) -> Result<Cert, Error> {
+        let key = PrivateKey::generate(KeyType::EcP256)?;
+        let terms =
+            Terms { subject: &self.subject, lifetime: self.lifetime, purpose: Purpose::Server, holder: None };
+        let chain = issuer.sign(Key::Requested(&Csr::nameless(&key)?), &terms).await?;
+        self.tls.present(&chain, &key).map_err(|error| Error::Unavailable(error.to_string()))?;
+        chain
+            .into_iter()
+            .next()
+            .ok_or_else(|| Error::Unavailable("the issuer returned no certificate".into()))
+    }
+}

@@ -1,0 +1,184 @@
+//! Registers the webhook configurations, and keeps them right.
+
+use std::{convert::Infallible, time::Duration};
+
+use futures::{StreamExt, stream};
+use k8s_openapi::api::{
+    apps::v1::{Deployment, ReplicaSet},
+    core::v1::Pod,
+    rbac::v1::ClusterRole,
+};
+use kube::{Api, Client, Resource, core::ObjectMeta};
+use kube_runtime::watcher;
+use tokio::sync::watch;
+
+use super::{RETRY, logged};
+use crate::{
+    cluster::{self, Error, Result, configurations::Handle, events::Events, lease},
+    pki::Cert,
+    policy::{
+        registration::{self, Action, ROLLOUT_ANNOTATION, Rollout},
+        value_of,
+        webhooks::{Blueprint, Configuration, Slot},
+    },
+    telemetry::metrics,
+};
+
+/// Watches do the work; this notices what they can't, such as a rollback.
+const RESYNC: Duration = Duration::from_secs(30);
+/// Keeps a fight with another controller from becoming a flood of writes.
+const BREATHER: Duration = Duration::from_millis(500);
+
+pub struct Registrar {
+    pub client: Client,
+    pub blueprint: Blueprint,
+    pub roots: watch::Receiver<Vec<Cert>>,
+    pub keep_selector_keys: Vec<String>,
+    /// When this ClusterRole is deleted, Kubernetes deletes the configurations.
+    pub owner: Option<String>,
+    pub pod_name: Option<String>,
+    pub events: Events,
+}
+
+impl Registrar {
+    /// One pass over all configurations. Returns those that it wrote.
+    pub async fn reconcile(&self) -> Result<Vec<Slot>> {
+        // A newer rollout stamps the first one before it touches the others. Reading in the
+        // opposite order, we can't see its changes and miss its stamp.
+        let mut live = Vec::new();
+        for slot in Slot::ALL.into_iter().rev() {
+            live.insert(0, (slot, self.handle(slot).get().await?));
+        }
+        for configuration in live.iter().filter_map(|(_, live)| live.as_ref()) {
+            self.check_not_anothers(configuration).await?;
+        }
+        let rollout = self.rollout().await?;
+        let in_charge =
+            registration::is_in_charge(rollout.as_ref(), live.first().and_then(|(_, live)| live.as_ref()));
+        let owner = match &self.owner {
+            Some(name) => Api::<ClusterRole>::all(self.client.clone()).get(name).await?.owner_ref(&()),
+            None => None,
+        };
+
+        let (roots, mut written) = (self.roots.borrow().clone(), Vec::new());
+        for (slot, live) in live {
+            let mut desired = self.blueprint.render(slot, &roots)?;
+            if let Some(Configuration { metadata, .. }) = &mut desired {
+                metadata.owner_references = owner.clone().map(|owner| vec![owner]);
+                let stamp = rollout
+                    .iter()
+                    .filter(|_| in_charge)
+                    .map(|rollout| (ROLLOUT_ANNOTATION.into(), rollout.replica_set.clone()));
+                metadata.annotations.get_or_insert_default().extend(stamp);
+            }
+            let handle = self.handle(slot);
+            match (
+                registration::decide(slot, desired, live.as_ref(), in_charge, &self.keep_selector_keys),
+                &live,
+            ) {
+                (Some(Action::Create(configuration)), _) => handle.create(&configuration).await?,
+                (Some(Action::Replace(configuration)), _) => handle.replace(&configuration).await?,
+                (Some(Action::Delete), Some(live)) => {
+                    drop(cluster::delete_unchanged(&handle.api, &live.metadata).await?)
+                }
+                _ => continue,
+            }
+            written.push(slot);
+        }
+        Ok(written)
+    }
+
+    pub async fn keep(&self) -> Infallible {
+        let watches = Slot::ALL.map(|slot| {
+            let Handle { api, name } = self.handle(slot);
+            logged("webhook configurations", watcher::watch_object(api, &name)).map(drop).boxed_local()
+        });
+        let mut changes = stream::select_all(watches).ready_chunks(64);
+        let mut roots = self.roots.clone();
+        loop {
+            let pause = match self.reconcile().await {
+                Ok(written) => {
+                    self.report(&written).await;
+                    RESYNC
+                }
+                Err(error) if error.is_conflict() => Duration::ZERO,
+                Err(error) => {
+                    self.events.warning("RegistrationFailed", &error.to_string()).await;
+                    RETRY
+                }
+            };
+            tokio::time::sleep(BREATHER).await;
+            tokio::select! {
+                Some(_) = changes.next() => {}
+                Ok(()) = roots.changed() => {}
+                () = tokio::time::sleep(pause) => {}
+            }
+        }
+    }
+
+    /// Whether the API server has been told to trust all of `roots`.
+    pub async fn has_published(&self, roots: &[Cert]) -> Result<bool> {
+        for slot in Slot::ALL {
+            if self.handle(slot).get().await?.is_some_and(|live| !live.trusts(roots)) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    fn handle(&self, slot: Slot) -> Handle {
+        Handle::new(&self.client, &self.blueprint.installation, slot)
+    }
+
+    async fn report(&self, written: &[Slot]) {
+        for slot in written {
+            metrics::repair(slot.suffix());
+            self.events
+                .normal(
+                    "RegistrationRepaired",
+                    &format!("brought {} up to date", slot.name(&self.blueprint.installation)),
+                )
+                .await;
+        }
+    }
+
+    async fn check_not_anothers(&self, live: &Configuration) -> Result<()> {
+        let Some(other) = live.installation().filter(|other| *other != self.blueprint.installation) else {
+            return Ok(());
+        };
+        match lease::live_leader(&self.client, &other).await {
+            Ok(Some(_)) => Err(Error::Unusable(format!(
+                "{} belongs to the running Gatehouse installation {other}; uninstall that one, or give this one another name",
+                live.metadata.name.as_deref().unwrap_or_default()
+            ))),
+            // We may read only Leases of our own name, and no other installation uses these names.
+            Ok(None) | Err(Error::Refused { code: 403, .. }) => Ok(()),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// A rollback reuses the old ReplicaSet, but gives it the Deployment's newest revision.
+    async fn rollout(&self) -> Result<Option<Rollout>> {
+        let Some(pod) = &self.pod_name else { return Ok(None) };
+        let (client, namespace) = (&self.client, &self.blueprint.installation.namespace);
+        let pod = Api::<Pod>::namespaced(client.clone(), namespace).get_metadata(pod).await?;
+        let Some(replica_set) = controller_of(&pod.metadata, "ReplicaSet") else { return Ok(None) };
+        let own = Api::<ReplicaSet>::namespaced(client.clone(), namespace).get_metadata(replica_set).await?;
+        let Some(deployment) = controller_of(&own.metadata, "Deployment") else { return Ok(None) };
+        let deployment =
+            Api::<Deployment>::namespaced(client.clone(), namespace).get_metadata(deployment).await?;
+
+        let revision = |meta: &ObjectMeta| {
+            value_of(meta.annotations.as_ref(), "deployment.kubernetes.io/revision")?.parse::<u64>().ok()
+        };
+        // The ReplicaSet gets its revision a moment before the Deployment does.
+        Ok(Some(Rollout {
+            replica_set: replica_set.to_owned(),
+            is_current: revision(&own.metadata) >= revision(&deployment.metadata),
+        }))
+    }
+}
+
+fn controller_of<'a>(object: &'a ObjectMeta, kind: &str) -> Option<&'a str> {
+    object.owner_references.iter().flatten().find(|owner| owner.kind == kind).map(|owner| owner.name.as_str())
+}

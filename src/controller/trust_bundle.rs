@@ -1,0 +1,84 @@
+//! Keeps the trust bundle in every enabled namespace. A bundle stays when its namespace opts out,
+//! since pods may still mount it.
+
+use std::{convert::Infallible, sync::Arc};
+
+use futures::StreamExt;
+use k8s_openapi::api::core::v1::{ConfigMap, Namespace};
+use kube::{
+    Api, Client, ResourceExt,
+    api::{Patch, PatchParams},
+    core::PartialObjectMeta,
+};
+use kube_runtime::{
+    Controller,
+    controller::{self, Action},
+    reflector::ObjectRef,
+    watcher,
+};
+use serde_json::json;
+use tokio_stream::wrappers::WatchStream;
+use tracing::{info, warn};
+
+use super::{RETRY, drive};
+use crate::{
+    cluster::{self, Error, Result, namespaces},
+    issuer,
+    pki::Cert,
+    wellknown::{BUNDLE_CONFIG_MAP, BUNDLE_KEY, ENABLED_SELECTOR, FIELD_MANAGER},
+};
+
+type Enabled = PartialObjectMeta<Namespace>;
+
+struct Context {
+    client: Client,
+    issuer: issuer::Live,
+}
+
+pub async fn run(client: &Client, issuer: &issuer::Live) -> Infallible {
+    let bundles = Api::<PartialObjectMeta<ConfigMap>>::all(client.clone());
+    let results = Controller::new(
+        Api::<Enabled>::all(client.clone()),
+        watcher::Config::default().labels(ENABLED_SELECTOR),
+    )
+    .watches(bundles, watcher::Config::default().fields(&namespaces::bundle_selector()), |bundle| {
+        bundle.namespace().map(|name| ObjectRef::new(&name))
+    })
+    .reconcile_all_on(WatchStream::from_changes(issuer.clone()).map(drop))
+    .with_config(controller::Config::default().concurrency(8))
+    .trigger_backoff(cluster::watch_backoff())
+    .run(reconcile, retry, Arc::new(Context { client: client.clone(), issuer: issuer.clone() }));
+    drive("namespaces and trust bundles", results).await
+}
+
+/// Whether every enabled namespace has exactly these roots.
+pub async fn has_published(client: &Client, roots: &[Cert]) -> Result<bool> {
+    let (bundles, wanted) = (namespaces::bundles(client).await?, Cert::bundle(roots));
+    Ok(namespaces::enabled(client).await?.iter().all(|namespace| bundles.get(namespace) == Some(&wanted)))
+}
+
+async fn reconcile(namespace: Arc<Enabled>, context: Arc<Context>) -> Result<Action> {
+    let api = Api::<ConfigMap>::namespaced(context.client.clone(), &namespace.name_any());
+    let wanted = Cert::bundle(context.issuer.borrow().roots());
+    if namespace.metadata.deletion_timestamp.is_none()
+        && api.get_opt(BUNDLE_CONFIG_MAP).await?.and_then(|bundle| bundle.data?.remove(BUNDLE_KEY)).as_ref()
+            != Some(&wanted)
+    {
+        let bundle = json!({
+            "apiVersion": "v1",
+            "kind": "ConfigMap",
+            "metadata": {"name": BUNDLE_CONFIG_MAP, "labels": {"app.kubernetes.io/name": "gatehouse"}},
+            "data": {BUNDLE_KEY: wanted},
+        });
+        api.patch(BUNDLE_CONFIG_MAP, &PatchParams::apply(FIELD_MANAGER).force(), &Patch::Apply(bundle))
+            .await?;
+        info!(namespace = namespace.name_any(), "published the trust bundle");
+    }
+    Ok(Action::await_change())
+}
+
+#[expect(clippy::needless_pass_by_value, reason = "kube-runtime sets the signature")]
+fn retry(namespace: Arc<Enabled>, error: &Error, _: Arc<Context>) -> Action {
+    warn!(namespace = namespace.name_any(), "can't publish the trust bundle: {error}");
+    Action::requeue(RETRY)
+}

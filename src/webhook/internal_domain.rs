@@ -1,0 +1,86 @@
+//! The internal-domain validator: gathers the facts that the policy asks for.
+
+use k8s_openapi::api::core::v1::Secret;
+use kube::{Api, ResourceExt, api::ListParams};
+
+use super::{
+    Webhooks,
+    review::{Allowed, Metadata, Operation, Request, Verdict},
+};
+use crate::{
+    cluster::{self, lookup},
+    policy::{
+        Denial,
+        internal_domain::{self, Change, Scope},
+    },
+    wellknown::is_object_name,
+};
+
+pub async fn admit(webhooks: &Webhooks, request: &Request<'_>) -> Verdict {
+    let config = &webhooks.internal_domain;
+    let Some(scope) = internal_domain::scope(config, &request.namespace).filter(|_| request.is_for("Secret"))
+    else {
+        return Ok(Allowed::default());
+    };
+    let (old, new): (Option<Metadata>, Option<Metadata>) = match request.operation {
+        Operation::Create => (None, Some(request.object()?)),
+        Operation::Update => (Some(request.old_object()?), Some(request.object()?)),
+        Operation::Delete => (Some(request.old_object()?), None),
+        Operation::Connect => (None, None),
+    };
+    let (old, new) = (old.map(|old| old.metadata), new.map(|new| new.metadata));
+
+    match internal_domain::classify(config, old.as_ref(), new.as_ref())? {
+        Change::Harmless => {}
+        Change::Claim { incomplete } => {
+            let name = new.and_then(|new| new.name).filter(|name| is_object_name(name));
+            // The API server has the better answer to a name that is taken.
+            if let (None, Some(name)) = (&old, &name)
+                && first_secret(
+                    webhooks,
+                    request,
+                    ListParams::default().fields(&format!("metadata.name={name}")),
+                )
+                .await?
+                .is_some()
+            {
+                return Ok(Allowed::default());
+            }
+            let labelled =
+                ListParams::default().labels(&format!("{}={}", config.label_key, config.label_value));
+            if let Some(existing) = first_secret(webhooks, request, labelled).await? {
+                return Err(internal_domain::duplicate(&request.namespace, &existing));
+            }
+            incomplete.map_or(Ok(()), Err)?;
+        }
+        Change::Withdraw(verb) => {
+            let fields = match scope {
+                Scope::Garden => None,
+                Scope::Seed(seed) => Some(format!("{}={seed}", config.seed_field)),
+            };
+            let dependents = lookup::first(&webhooks.client, &config.dependents, None, fields, 1).await;
+            let dependents = dependents.map_err(|error| {
+                Denial::undecided(format!("can't look up {}: {error}", config.dependents))
+            })?;
+            if let Some(dependent) = dependents.into_iter().next() {
+                let name =
+                    [dependent.namespace, dependent.name].into_iter().flatten().collect::<Vec<_>>().join("/");
+                return Err(internal_domain::in_use(config, verb, &scope, &name));
+            }
+        }
+    }
+    Ok(Allowed::default())
+}
+
+async fn first_secret(
+    webhooks: &Webhooks,
+    request: &Request<'_>,
+    params: ListParams,
+) -> Result<Option<String>, Denial> {
+    let list =
+        Api::<Secret>::namespaced(webhooks.client.clone(), &request.namespace).list_metadata(&params).await;
+    let list = list.map_err(|error| {
+        Denial::undecided(format!("can't look up Secrets: {}", cluster::Error::from(error)))
+    })?;
+    Ok(list.items.first().map(ResourceExt::name_any))
+}

@@ -1,0 +1,58 @@
+//! The admission webhooks: one envelope, and one handler for each route.
+
+mod internal_domain;
+mod namespaces;
+mod pods;
+mod review;
+mod workloads;
+
+use std::time::Duration;
+
+use actix_web::{
+    HttpResponse,
+    web::{self, Data, ServiceConfig},
+};
+use kube::Client;
+
+use self::review::answer;
+use crate::{
+    config::{BaseUrl, InternalDomain, Kind},
+    inject::Injector,
+    issuer,
+    wellknown::route,
+};
+
+pub struct Webhooks {
+    pub client: Client,
+    pub injector: Injector,
+    pub issuer: issuer::Live,
+    pub authority_url: BaseUrl,
+    pub token_lifetime: Duration,
+    pub own_namespace: String,
+    pub internal_domain: InternalDomain,
+    pub protected_kinds: Vec<Kind>,
+    pub needs_client_certificate: bool,
+}
+
+pub fn routes(webhooks: Webhooks) -> impl Fn(&mut ServiceConfig) + Clone + Send {
+    let webhooks = Data::new(webhooks);
+    move |app| {
+        app.app_data(webhooks.clone())
+            .service(
+                web::resource(route::PODS)
+                    .post(|state, http, body| answer("pods", pods::admit, state, http, body)),
+            )
+            .service(
+                web::resource(route::WORKLOADS)
+                    .post(|state, http, body| answer("workloads", workloads::admit, state, http, body)),
+            )
+            .service(web::resource(route::INTERNAL_DOMAIN).post(|state, http, body| {
+                answer("internal_domain", internal_domain::admit, state, http, body)
+            }))
+            .service(
+                web::resource(route::NAMESPACES)
+                    .post(|state, http, body| answer("namespaces", namespaces::admit, state, http, body)),
+            )
+            .route("/healthz", web::get().to(async || HttpResponse::Ok().body("ok\n")));
+    }
+}

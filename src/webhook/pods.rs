@@ -1,0 +1,90 @@
+//! The pod mutator: plans the injection, and stores the token if the pod gets one.
+
+use jiff::Timestamp;
+use k8s_openapi::{ByteString, api::core::v1::Secret};
+use kube::{Api, api::PostParams, core::ObjectMeta};
+use secrecy::ExposeSecret;
+use tracing::warn;
+
+use super::{
+    Webhooks,
+    review::{Allowed, Operation, Request, Verdict},
+};
+use crate::{
+    cluster,
+    inject::{Enrolment, Pod, TokenRef},
+    issuer::Issuer,
+    pki::Subject,
+    policy::Denial,
+    token::{Claims, SecretRef},
+    wellknown::{TOKEN_EXPIRY_ANNOTATION, TOKEN_KEY, TOKEN_LABEL},
+};
+
+pub async fn admit(webhooks: &Webhooks, request: &Request<'_>) -> Verdict {
+    if !request.is_for("Pod") || request.operation != Operation::Create {
+        return Ok(Allowed::default());
+    }
+    let pod: Pod = request.object()?;
+    let Some(injection) = webhooks.injector.plan(&pod, &request.namespace)? else {
+        return Ok(Allowed::default());
+    };
+    let issuer = webhooks.issuer.borrow().clone();
+    let mut warnings = injection.warnings();
+    let mut enrolment = Enrolment { fingerprint: &issuer.fingerprint, token: None };
+    if let Some(subject) = injection.token_subject() {
+        match store_token(webhooks, &issuer, request, subject).await {
+            Ok(token) => enrolment.token = Some(token),
+            Err(why) if injection.depends_on_token() => {
+                return Err(Denial::undecided(format!("the pod can't get its token: {why}")));
+            }
+            // A full quota or an absent step-ca need not hold up a deployment.
+            Err(why) => {
+                warn!(
+                    uid = request.uid,
+                    namespace = request.namespace,
+                    "injected a pod without a token: {why}"
+                );
+                warnings.push(format!(
+                    "the pod gets no token Secret, and will enrol with its ServiceAccount token: {why}"
+                ));
+            }
+        }
+    }
+    let patch = injection.patch(&enrolment).map_err(|error| Denial::undecided(error.to_string()))?;
+    Ok(Allowed { patch, warnings })
+}
+
+async fn store_token(
+    webhooks: &Webhooks,
+    issuer: &Issuer,
+    request: &Request<'_>,
+    subject: &Subject,
+) -> Result<TokenRef, String> {
+    let (reference, now) = (TokenRef::new(subject, &request.uid), Timestamp::now());
+    let claims = Claims {
+        secret: Some(SecretRef { namespace: request.namespace.clone(), name: reference.secret.clone() }),
+        ..Claims::new(&reference.id, subject, webhooks.token_lifetime, now)
+    };
+    let token = issuer.mint(claims, webhooks.authority_url.as_str()).map_err(|error| error.to_string())?;
+    if request.dry_run {
+        return Ok(reference);
+    }
+    let secret = Secret {
+        metadata: ObjectMeta {
+            name: Some(reference.secret.clone()),
+            labels: Some([(TOKEN_LABEL.into(), "true".into())].into()),
+            annotations: Some(
+                [(TOKEN_EXPIRY_ANNOTATION.into(), format!("{:.0}", now + webhooks.token_lifetime))].into(),
+            ),
+            ..ObjectMeta::default()
+        },
+        data: Some([(TOKEN_KEY.into(), ByteString(token.expose_secret().into()))].into()),
+        ..Secret::default()
+    };
+    let secrets = Api::namespaced(webhooks.client.clone(), &request.namespace);
+    match secrets.create(&PostParams::default(), &secret).await.map_err(cluster::Error::from) {
+        // A conflict means that the API server sent this very review before.
+        Err(error) if !error.is_conflict() => Err(error.to_string()),
+        _ => Ok(reference),
+    }
+}

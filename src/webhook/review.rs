@@ -1,0 +1,234 @@
+//! The AdmissionReview envelope: from an HTTP request to a handler's verdict, and back.
+
+use std::time::{Duration, Instant};
+
+use actix_web::{
+    HttpMessage, HttpRequest, HttpResponse,
+    http::StatusCode,
+    web::{Data, Payload},
+};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use kube::core::ObjectMeta;
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_json::value::RawValue;
+use tracing::{debug, info, warn};
+
+use super::Webhooks;
+use crate::{
+    https::{body, server::client_certificate},
+    policy::Denial,
+    telemetry::metrics,
+    wellknown::is_dns_label,
+};
+
+/// An update carries two objects of up to 3 MiB each.
+const MAX_BODY: usize = 7 << 20;
+/// Inside the hooks' timeout of 10 s, so that the user gets our cause and not a bare timeout.
+const DEADLINE: Duration = Duration::from_secs(8);
+
+#[derive(Deserialize)]
+struct Review<'a> {
+    #[serde(borrow)]
+    request: Option<Request<'a>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Request<'a> {
+    pub uid: String,
+    kind: GroupKind,
+    #[serde(default)]
+    sub_resource: String,
+    #[serde(default)]
+    pub namespace: String,
+    pub operation: Operation,
+    #[serde(default)]
+    pub dry_run: bool,
+    #[serde(borrow)]
+    object: Option<&'a RawValue>,
+    #[serde(borrow)]
+    old_object: Option<&'a RawValue>,
+}
+
+#[derive(Deserialize)]
+struct GroupKind {
+    #[serde(default)]
+    group: String,
+    kind: String,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "UPPERCASE")]
+pub enum Operation {
+    Create,
+    Update,
+    Delete,
+    Connect,
+}
+
+/// An object of which only the metadata is read, so a Secret's data is never copied.
+#[derive(Deserialize)]
+pub struct Metadata {
+    pub metadata: ObjectMeta,
+}
+
+#[derive(Default)]
+pub struct Allowed {
+    pub patch: Option<Vec<u8>>,
+    pub warnings: Vec<String>,
+}
+
+pub type Verdict = Result<Allowed, Denial>;
+
+impl Request<'_> {
+    /// Whether this is about an object of a core kind itself, and not a subresource of one.
+    pub fn is_for(&self, kind: &str) -> bool {
+        self.kind.group.is_empty() && self.kind.kind == kind && self.sub_resource.is_empty()
+    }
+
+    pub fn object<T: DeserializeOwned>(&self) -> Result<T, Denial> {
+        decode("object", self.object)
+    }
+
+    /// On a DELETE, this is the only one.
+    pub fn old_object<T: DeserializeOwned>(&self) -> Result<T, Denial> {
+        decode("oldObject", self.old_object)
+    }
+}
+
+fn decode<T: DeserializeOwned>(field: &str, raw: Option<&RawValue>) -> Result<T, Denial> {
+    let raw = raw.ok_or_else(|| Denial::undecided(format!("the review has no `{field}`")))?;
+    serde_json::from_str(raw.get())
+        .map_err(|error| Denial::undecided(format!("the review's `{field}` does not decode: {error}")))
+}
+
+pub async fn answer(
+    hook: &'static str,
+    handler: impl AsyncFn(&Webhooks, &Request<'_>) -> Verdict,
+    webhooks: Data<Webhooks>,
+    http: HttpRequest,
+    payload: Payload,
+) -> HttpResponse {
+    let started = Instant::now();
+    let refuse = |status: StatusCode, why: &str| {
+        debug!(hook, %status, "{why}");
+        HttpResponse::build(status).content_type("text/plain").body(format!("{why}\n"))
+    };
+    if webhooks.needs_client_certificate && client_certificate(&http).is_none() {
+        return refuse(
+            StatusCode::UNAUTHORIZED,
+            "this route needs a client certificate from the CA in --client-ca",
+        );
+    }
+    let body = match body::read(&http, payload, MAX_BODY).await {
+        Ok(body) if body.is_empty() => return refuse(StatusCode::BAD_REQUEST, "the body is empty"),
+        Ok(body) => body,
+        Err(error) => return refuse(error.status(), &error.to_string()),
+    };
+    if !http.content_type().eq_ignore_ascii_case("application/json") {
+        return refuse(StatusCode::UNSUPPORTED_MEDIA_TYPE, "the Content-Type must be application/json");
+    }
+    let request = match parse(&body) {
+        Ok(request) => request,
+        Err(why) => return refuse(StatusCode::BAD_REQUEST, &why),
+    };
+
+    let too_slow =
+        |_| Err(Denial::undecided("the look-ups got no answer from the API server in time; try again"));
+    let verdict = tokio::time::timeout_at((started + DEADLINE).into(), handler(&webhooks, &request))
+        .await
+        .unwrap_or_else(too_slow);
+    metrics::admission(hook, log(hook, &request, &verdict), started.elapsed());
+    HttpResponse::Ok().json(Answer::new(&request.uid, verdict))
+}
+
+fn parse(body: &[u8]) -> Result<Request<'_>, String> {
+    let review: Review<'_> = serde_json::from_slice(body)
+        .map_err(|error| format!("the body is not an AdmissionReview: {error}"))?;
+    let request = review.request.ok_or("the AdmissionReview has no `request`")?;
+    // Anyone who reaches the port can send a review, and the namespace goes into URLs.
+    if !request.namespace.is_empty() && !is_dns_label(&request.namespace) {
+        return Err("the review's `namespace` is not a namespace name".into());
+    }
+    Ok(request)
+}
+
+/// Returns the outcome's name.
+fn log(hook: &str, request: &Request<'_>, verdict: &Verdict) -> &'static str {
+    let Request { uid, namespace, .. } = request;
+    match verdict {
+        Ok(allowed) => {
+            debug!(hook, uid, namespace, patched = allowed.patch.is_some(), "allowed");
+            if allowed.patch.is_some() { "patched" } else { "allowed" }
+        }
+        Err(Denial { code: ..500, message }) => {
+            info!(hook, uid, namespace, "denied: {message}");
+            "denied"
+        }
+        Err(Denial { message, .. }) => {
+            warn!(hook, uid, namespace, "could not decide: {message}");
+            "error"
+        }
+    }
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Answer<'a> {
+    api_version: &'static str,
+    kind: &'static str,
+    response: Response<'a>,
+}
+
+#[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Response<'a> {
+    uid: &'a str,
+    allowed: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    status: Option<Denial>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    patch_type: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    patch: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    warnings: Vec<String>,
+}
+
+impl<'a> Answer<'a> {
+    fn new(uid: &'a str, verdict: Verdict) -> Self {
+        let response = match verdict {
+            Ok(Allowed { patch, warnings }) => Response {
+                uid,
+                allowed: true,
+                status: None,
+                patch_type: patch.is_some().then_some("JSONPatch"),
+                patch: patch.map(|patch| BASE64_STANDARD.encode(patch)),
+                warnings,
+            },
+            Err(denial) => Response { uid, status: Some(denial), ..Response::default() },
+        };
+        Self { api_version: "admission.k8s.io/v1", kind: "AdmissionReview", response }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::inject::Pod;
+
+    const REVIEW: &str = r#"{"request": {"uid": "1", "kind": {"kind": "Pod"}, "namespace": "shop", "operation": "CREATE",
+        "object": {"metadata": {"name": "a"}, "spec": {"containers": [{"name": "app"}]}}}}"#;
+
+    proptest! {
+        #![proptest_config(crate::properties::seeded())]
+
+        #[test]
+        fn a_damaged_review_is_read_or_refused_with_a_cause(body in crate::properties::damaged(REVIEW.into())) {
+            let read = parse(&body).and_then(|request| request.object::<Pod>().map_err(|denial| denial.message));
+            prop_assert!(read.err().is_none_or(|why| why.to_lowercase().contains("review")));
+        }
+    }
+}

@@ -1,0 +1,55 @@
+//! `gatehouse agent`
+
+use std::{path::PathBuf, time::Duration};
+
+use anyhow::{Context, Result, bail};
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::level_filters::LevelFilter;
+
+use crate::{
+    agent::{self, Settings},
+    config::{LogFormat, duration},
+    telemetry,
+    wellknown::{CERTS_DIR, env},
+};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Get the first certificate, then exit
+    Bootstrap(Box<Settings>),
+    /// Get a certificate if there is none, then keep it fresh; SIGHUP forces a renewal
+    Renew(Box<Settings>),
+    /// Exit once the certificate is there
+    Wait {
+        /// Where the files are
+        #[arg(long, env = env::DIR, default_value = CERTS_DIR)]
+        dir: PathBuf,
+        /// How long to wait; the kubelet can't stop a pod while its hook runs
+        #[arg(long, default_value = "20s", value_parser = duration::parse)]
+        timeout: Duration,
+    },
+}
+
+pub async fn run(command: Command) -> Result<()> {
+    telemetry::init_logs(LogFormat::Text, LevelFilter::INFO);
+    // As process 1 of its container, the agent gets no signal that it doesn't ask for.
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let hangups = signal(SignalKind::hangup())?;
+    let is_renewer = matches!(command, Command::Renew(_));
+    let work = async {
+        match command {
+            Command::Bootstrap(settings) => agent::bootstrap(&settings).await.map(drop),
+            Command::Renew(settings) => agent::renew(&settings, hangups).await,
+            Command::Wait { dir, timeout } => agent::wait(&dir, timeout).await,
+        }
+    };
+    tokio::select! {
+        result = work => return result.context("can't get a certificate"),
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
+    if !is_renewer {
+        bail!("stopped before there was a certificate");
+    }
+    Ok(())
+}

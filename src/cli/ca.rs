@@ -1,0 +1,96 @@
+//! `gatehouse ca`
+
+use anyhow::{Result, bail, ensure};
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Pod;
+use kube::{Api, ResourceExt, api::ListParams};
+
+use super::{
+    installed::{Installed, Target},
+    print,
+};
+use crate::{
+    cluster::{self, ca_store::CaStore, namespaces},
+    config::Config,
+    inject::{self, annotations},
+    policy::rotation::{self, Schedule, Step},
+};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Start replacing the workload root, and list the pods that will need a restart
+    #[command(
+        after_help = "The operator does the rest: it publishes the new root, waits, switches, waits, and retires the old one.\nFollow it with `gatehouse status`."
+    )]
+    Rotate(Target),
+    /// Start a new workload root after the old one was lost
+    #[command(
+        after_help = "Running pods trust only the lost root until their trust bundle is updated.\nIf there is a backup, restore that instead."
+    )]
+    Init(Target),
+}
+
+pub async fn run(command: Command) -> Result<()> {
+    let (Command::Rotate(target) | Command::Init(target)) = &command;
+    let installed = target.connect().await?;
+    let config = installed.config().await?;
+    ensure_managed(&config)?;
+    let store = CaStore::new(
+        &installed.client,
+        &installed.installation.namespace,
+        installed.installation.workload_ca_secret(),
+    );
+    let schedule = Schedule::workload(&config);
+
+    match (command, store.load().await?) {
+        (Command::Init(_), Some(_)) => {
+            bail!("{store} exists; to replace its root, run `gatehouse ca rotate`")
+        }
+        (Command::Init(_), None) => {
+            store.create(&schedule.create(Timestamp::now())?).await?;
+            Ok(print(format!(
+                "Created a new root in {store}. Restart the pods that have no Gatehouse renewer.\n"
+            ))?)
+        }
+        (Command::Rotate(_), None) => bail!("{store} does not exist; check --namespace and --service-name"),
+        (Command::Rotate(_), Some(before)) => {
+            print(match store.update(|ca| Ok(schedule.take(Step::Begin, ca, Timestamp::now())?)).await? {
+                Some(ca) => format!("Rotation started: {}.\n", rotation::describe(&ca.stage)),
+                None => format!("A rotation is already under way: {}.\n", rotation::describe(&before.stage)),
+            })?;
+            let pods = pods_that_keep_their_roots(&installed).await?;
+            Ok(print(if pods.is_empty() {
+                "No pod needs a restart.\n".into()
+            } else {
+                format!(
+                    "These pods won't learn of the new root. Restart them before it starts to sign:\n  {}\n",
+                    pods.join("\n  ")
+                )
+            })?)
+        }
+    }
+}
+
+fn ensure_managed(config: &Config) -> Result<()> {
+    ensure!(config.ca_url.is_none(), "step-ca is the issuer, so its root is managed there");
+    ensure!(
+        config.ca.secret_name.is_none(),
+        "the CA is your own (`ca.secretName`); change it in that Secret"
+    );
+    Ok(())
+}
+
+async fn pods_that_keep_their_roots(installed: &Installed) -> Result<Vec<String>> {
+    let mut names = Vec::new();
+    for namespace in namespaces::enabled(&installed.client).await? {
+        let list =
+            Api::<Pod>::namespaced(installed.client.clone(), &namespace).list(&ListParams::default()).await;
+        for listed in list.map_err(cluster::Error::from)? {
+            let pod = inject::Pod::try_from(&listed)?;
+            if pod.annotation(annotations::STATUS).is_some() && !pod.has_finished() && !pod.follows_roots() {
+                names.push(format!("{namespace}/{}", listed.name_any()));
+            }
+        }
+    }
+    Ok(names)
+}

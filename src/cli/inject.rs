@@ -1,0 +1,128 @@
+//! `gatehouse inject`
+
+use std::{path::PathBuf, process::ExitCode, sync::Arc};
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+
+use super::{dns_label, input, print};
+use crate::{
+    config::{BaseUrl, Config, yaml},
+    inject::{AgentImage, Authority, Enrolment, Injector, Preview, TokenRef, annotations},
+    policy::{self, Denial, Rules, names::service_names},
+};
+
+const EXAMPLES: &str = "\
+Examples:
+  gatehouse inject -f app.yaml --diff
+  helm template shop ./chart | gatehouse inject --config gatehouse.yaml -n shop >/dev/null
+
+The output is for reading: the token and the root's fingerprint exist only in a cluster.
+The exit code is 1 if a pod would be denied.";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// The manifests, or - for standard input
+    #[arg(short, long, value_name = "FILE", default_value = "-")]
+    filename: PathBuf,
+    /// The operator's config file [default: that of a default `helm install`]
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// The namespace of objects that name none
+    #[arg(short, long, default_value = "default", value_parser = dns_label)]
+    namespace: String,
+    /// Show only what changes
+    #[arg(long)]
+    diff: bool,
+    /// The operator's namespace
+    #[arg(long, default_value = "gatehouse", value_parser = dns_label)]
+    operator_namespace: String,
+    /// The name of the operator's Service
+    #[arg(long, default_value = "gatehouse", value_parser = dns_label)]
+    service_name: String,
+    /// The image of the injected containers
+    #[arg(long, default_value = super::operator::DEFAULT_IMAGE)]
+    agent_image: String,
+}
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    let injector = injector(args)?;
+    let documents = input::read(&args.filename, input::MAX_MANIFESTS, yaml::documents)?;
+    let (mut output, mut denied) = (Vec::new(), false);
+    for original in objects(documents) {
+        let name = original["metadata"]["name"].as_str().or(original["metadata"]["generateName"].as_str());
+        let title = format!("{}/{}", original["kind"].as_str().unwrap_or_default(), name.unwrap_or_default());
+        let mut object = original.clone();
+        match mutate(&injector, &mut object, args).with_context(|| title.clone())? {
+            Ok(warnings) => warnings.iter().for_each(|warning| eprintln!("warning: {title}: {warning}")),
+            Err(denial) => {
+                eprintln!("denied: {title}: {denial}");
+                denied = true;
+            }
+        }
+        let after = yaml::to_string(&object)?;
+        output.push(if args.diff {
+            let before = yaml::to_string(&original)?;
+            similar::TextDiff::from_lines(&before, &after).unified_diff().header(&title, &title).to_string()
+        } else {
+            after
+        });
+    }
+    print(output.join(if args.diff { "" } else { "---\n" }))?;
+    Ok(if denied { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}
+
+fn injector(args: &Args) -> Result<Injector> {
+    let config = match &args.config {
+        Some(path) => input::config(Some(path))?,
+        None => Config::parse(b"namePolicy: strict")?,
+    };
+    let own = service_names(&args.service_name, &args.operator_namespace, &config.cluster_domain());
+    let authority = Authority {
+        by_name: BaseUrl::new(own[0].clone(), super::operator::DEFAULT_AUTHORITY_PORT),
+        by_address: None,
+    };
+    let image = AgentImage { name: args.agent_image.clone(), pull_policy: None };
+    Ok(Injector::new(&config, Arc::new(Rules::new(&config, own.into())), &image, authority)?)
+}
+
+/// As kubectl does, takes a `List` for its items.
+fn objects(documents: Vec<Value>) -> impl Iterator<Item = Value> {
+    documents.into_iter().flat_map(|document| match document["items"].as_array() {
+        Some(items) if document["kind"].as_str().is_some_and(|kind| kind.ends_with("List")) => items.clone(),
+        _ => vec![document],
+    })
+}
+
+/// The inner result is the webhook's verdict, with its warnings.
+fn mutate(injector: &Injector, object: &mut Value, args: &Args) -> Result<Result<Vec<String>, Denial>> {
+    anyhow::ensure!(
+        object["kind"].is_string() && object["apiVersion"].is_string(),
+        "a document has no `kind` or no `apiVersion`"
+    );
+    let Some(Preview { pointer, pod, misplaced }) = Preview::of(object)? else { return Ok(Ok(Vec::new())) };
+    let namespace = object["metadata"]["namespace"]
+        .as_str()
+        .filter(|name| !name.is_empty())
+        .unwrap_or(&args.namespace)
+        .to_owned();
+    let template = object.pointer_mut(pointer).context("the pod template is missing")?;
+    // Refuses what the API server would, such as a `yes` where a boolean belongs.
+    yaml::typed::<k8s_openapi::api::core::v1::PodTemplateSpec>(template)?;
+
+    if pod.annotation(annotations::NAME).is_some() && policy::is_exempt(&namespace, &args.operator_namespace)
+    {
+        return Ok(Ok(vec![policy::exempt(&namespace)]));
+    }
+    let injection = match injector.plan(&pod, &namespace) {
+        Ok(Some(injection)) => injection,
+        Ok(None) => return Ok(Ok(annotations::misspelt(&pod).chain(misplaced).collect())),
+        Err(denial) => return Ok(Err(denial)),
+    };
+    let token = injection.token_subject().map(|subject| TokenRef::new(subject, ""));
+    if let Some(patch) = injection.patch(&Enrolment { fingerprint: "", token })? {
+        json_patch::patch(template, &serde_json::from_slice::<json_patch::Patch>(&patch)?)?;
+    }
+    Ok(Ok(injection.warnings()))
+}

@@ -1,0 +1,158 @@
+//! The checks of an installation as a whole.
+
+use anyhow::{Context, Result, bail, ensure};
+use jiff::Timestamp;
+use k8s_openapi::api::apps::v1::Deployment;
+use kube::Api;
+
+use super::{Finding, Outcome, Report, dry_run};
+use crate::{
+    cli::installed::Installed,
+    cluster::{self, ca_store::CaStore, configurations::Handle, lease, namespaces},
+    config::Config,
+    pki::{Cert, Hierarchy, Stage},
+    policy::{self, registration, rotation, webhooks::Slot},
+};
+
+pub async fn check(installed: &Installed, config: &Config, report: &mut Report) -> Result<()> {
+    let Installed { client, installation } = installed;
+    let store = |name: String| CaStore::new(client, &installation.namespace, name);
+    let deployment = cluster::found(
+        Api::<Deployment>::namespaced(client.clone(), &installation.namespace).get(&installation.name).await,
+    )?;
+    let has_flag = |prefix: &str| {
+        let containers = deployment
+            .iter()
+            .filter_map(|deployment| deployment.spec.as_ref()?.template.spec.as_ref())
+            .flat_map(|pod| &pod.containers);
+        containers.flat_map(|container| container.args.iter().flatten()).any(|arg| arg.starts_with(prefix))
+    };
+    report.add("replicas", replicas(installed, deployment.as_ref()));
+    report.add("leader", leader(installed).await);
+
+    let mut serving_root = None;
+    if !has_flag("--tls-ca") {
+        let serving = managed(&store(installation.serving_ca_secret())).await;
+        serving_root = serving.as_ref().ok().map(|ca| ca.root.cert.clone());
+        report.add("serving CA", serving.and_then(|ca| describe(&ca)));
+    }
+    let mut roots = None;
+    let workload = match (&config.ca_url, &config.ca.secret_name) {
+        (Some(url), _) => {
+            Ok((Outcome::Ok, format!("step-ca at {url}; the operator's Events say whether it answers")))
+        }
+        (None, Some(name)) => supplied(&store(name.clone()), &mut roots).await,
+        (None, None) => managed(&store(installation.workload_ca_secret())).await.and_then(|ca| {
+            roots = Some(ca.root_certs());
+            describe(&ca)
+        }),
+    };
+    report.add("workload CA", workload);
+
+    let enabled = namespaces::enabled(client).await?;
+    for slot in Slot::ALL {
+        let handle = Handle::new(client, installation, slot);
+        let Some(live) = handle.get().await? else {
+            let is_off = slot == Slot::NamespaceProtection && !has_flag("--enable-namespace-protection=true");
+            report.add(
+                &handle.name,
+                if is_off {
+                    Ok((Outcome::Ok, "switched off".into()))
+                } else {
+                    Ok((Outcome::Failed, "not registered".into()))
+                },
+            );
+            continue;
+        };
+        let registered = match live.installation() {
+            Some(other) if other != *installation => (Outcome::Failed, format!("points at {other}")),
+            _ if !live.trusts(serving_root.as_slice()) => {
+                (Outcome::Failed, "its CA bundle lacks the serving CA".into())
+            }
+            _ if registration::is_paused(&live) => {
+                (Outcome::Warning, format!("repair is paused by {}", registration::PAUSE_ANNOTATION))
+            }
+            _ => (Outcome::Ok, "registered and trusted".into()),
+        };
+        report.add(&handle.name, Ok(registered));
+        for hook in &live.webhooks {
+            report.add(&hook.name, dry_run::try_hook(installed, config, &enabled, &hook.name).await);
+        }
+    }
+    report.add("namespaces", bundles(installed, &enabled, roots.as_deref()).await);
+    Ok(())
+}
+
+fn replicas(installed: &Installed, deployment: Option<&Deployment>) -> Finding {
+    let Some(deployment) = deployment else {
+        return Ok((
+            Outcome::Warning,
+            format!(
+                "there is no Deployment {}; check --namespace and --service-name",
+                installed.installation
+            ),
+        ));
+    };
+    let wanted = deployment.spec.as_ref().and_then(|spec| spec.replicas).unwrap_or(1);
+    let ready = deployment.status.as_ref().and_then(|status| status.ready_replicas).unwrap_or(0);
+    ensure!(
+        ready > 0,
+        "none of {wanted} is ready; see `kubectl -n {} get events`",
+        installed.installation.namespace
+    );
+    Ok((if ready < wanted { Outcome::Warning } else { Outcome::Ok }, format!("{ready} of {wanted} ready")))
+}
+
+async fn leader(installed: &Installed) -> Finding {
+    match lease::live_leader(&installed.client, &installed.installation).await? {
+        Some(pod) if pod.is_empty() => Ok((Outcome::Warning, "the Lease has just been given up".into())),
+        Some(pod) => Ok((Outcome::Ok, pod)),
+        None => bail!("nobody holds the Lease, so nothing is repaired or rotated"),
+    }
+}
+
+async fn managed(store: &CaStore) -> Result<Hierarchy> {
+    store.load().await?.with_context(|| format!("{store} does not exist"))
+}
+
+fn describe(ca: &Hierarchy) -> Finding {
+    let (root, intermediate) = (&ca.root.cert, &ca.intermediate.cert);
+    ensure!(
+        intermediate.not_after > Timestamp::now(),
+        "it expired at {}, and a leader has to renew it",
+        intermediate.not_after
+    );
+    let is_stuck = matches!(ca.stage, Stage::Publishing { switch_at: None, .. });
+    let detail = format!(
+        "root expires {}, intermediate {}; {}",
+        root.not_after,
+        intermediate.not_after,
+        rotation::describe(&ca.stage)
+    );
+    Ok((if is_stuck { Outcome::Warning } else { Outcome::Ok }, detail))
+}
+
+async fn supplied(store: &CaStore, roots: &mut Option<Vec<Cert>>) -> Finding {
+    let (signer, _) =
+        store.decode_supplied(&store.get().await?.with_context(|| format!("{store} does not exist"))?)?;
+    *roots = Some(signer.roots().to_vec());
+    ensure!(signer.not_after() > Timestamp::now(), "the CA in {store} expired at {}", signer.not_after());
+    Ok((Outcome::Ok, format!("your own, in {store}; expires {}", signer.not_after())))
+}
+
+async fn bundles(installed: &Installed, enabled: &[String], roots: Option<&[Cert]>) -> Finding {
+    let (bundles, wanted) = (namespaces::bundles(&installed.client).await?, roots.map(Cert::bundle));
+    let is_stale = |namespace: &&String| {
+        bundles.get(*namespace).is_none_or(|bundle| wanted.as_ref().is_some_and(|wanted| wanted != bundle))
+    };
+    let stale: Vec<_> = enabled.iter().filter(is_stale).cloned().collect();
+    ensure!(
+        stale.is_empty(),
+        "the trust bundle is missing or out of date in {}",
+        policy::summarise(&stale, ", ")
+    );
+    Ok(match enabled.len() {
+        0 => (Outcome::Warning, "none is enabled; label one with autocert.step.sm=enabled".into()),
+        count => (Outcome::Ok, format!("{count} enabled: {}", policy::summarise(enabled, ", "))),
+    })
+}

@@ -2,9 +2,11 @@
 
 use serde_json::{Value, json};
 
-use super::{Folders, Generated};
+use super::{Folders, Generated, command_line};
 use crate::config::{Error, yaml};
 
+/// The plugins of the last run, so that one which has left the file leaves the flags too.
+const PLUGINS_ANNOTATION: &str = "gatehouse.dev/admission-plugins";
 const CONFIG_VOLUME: &str = "admission-config";
 const KUBECONFIG_VOLUME: &str = "admission-kubeconfigs";
 
@@ -20,6 +22,9 @@ pub fn inject(
     }
     // From here on, every list and map has the shape that the edits expect.
     yaml::typed::<k8s_openapi::api::apps::v1::Deployment>(deployment)?;
+    let listed = generated.plugins().collect::<Vec<_>>().join(",");
+    let record = &mut deployment["metadata"]["annotations"][PLUGINS_ANNOTATION];
+    let earlier = std::mem::replace(record, listed.as_str().into()).as_str().unwrap_or_default().to_owned();
     let pod = deployment.pointer_mut("/spec/template/spec").filter(|pod| pod.is_object());
     let pod = pod.ok_or_else(|| Error::new("the Deployment has no pod template"))?;
 
@@ -40,7 +45,7 @@ pub fn inject(
         ))
     })?;
 
-    set_flags(container, generated)?;
+    set_flags(container, generated, &earlier.split(',').chain(listed.split(',')).collect::<Vec<_>>())?;
     let folders = Folders::mounted();
     for (name, path) in [(CONFIG_VOLUME, folders.configs), (KUBECONFIG_VOLUME, folders.kubeconfigs)] {
         let mounts = list(container, "volumeMounts");
@@ -65,29 +70,37 @@ pub fn inject(
     Ok(())
 }
 
-/// Replaces our flags wherever they are, in the form `--flag=value` or `--flag value`.
-fn set_flags(container: &mut Value, generated: &Generated) -> Result<(), Error> {
-    let is_ours = |word: &str| generated.flags.iter().any(|(flag, _)| *flag == word);
-    let words =
-        ["command", "args"].into_iter().flat_map(|key| container[key].as_array().into_iter().flatten());
-    if words.into_iter().any(|word| word.as_str().is_some_and(|word| matches!(word, "-c" | "-ec" | "-ce"))) {
-        return Err(Error::new(
-            "the API server is started by a shell script, which added flags would not reach; start it directly",
-        ));
-    }
+/// Replaces our flags wherever they are, in the form `--flag=value` or `--flag value`. A plugin that
+/// is on them already stays, unless it is in `ours`: losing NodeRestriction would open the cluster.
+fn set_flags(container: &mut Value, generated: &Generated, ours: &[&str]) -> Result<(), Error> {
+    let mut flags = generated.flags.clone();
     for key in ["command", "args"] {
-        let mut is_value = false;
-        container.get_mut(key).and_then(Value::as_array_mut).into_iter().for_each(|words| {
-            words.retain(|word| {
-                let word = word.as_str().unwrap_or_default();
-                !std::mem::replace(&mut is_value, is_ours(word))
-                    && !is_ours(word.split('=').next().unwrap_or(word))
-            });
-        });
+        let Some(words) = container.get_mut(key).and_then(Value::as_array_mut) else { continue };
+        let mut given = std::mem::take(words).into_iter();
+        while let Some(word) = given.next() {
+            let text = word.as_str().unwrap_or_default();
+            if matches!(text, "-c" | "-ec" | "-ce") {
+                return Err(Error::new(
+                    "a shell script starts the API server, and added flags would not reach it; start it directly",
+                ));
+            }
+            let (name, value) =
+                text.split_once('=').map_or((text, None), |(name, value)| (name, Some(value.into())));
+            let Some((_, values)) = flags.iter_mut().find(|(flag, _)| *flag == name) else {
+                words.push(word);
+                continue;
+            };
+            let value = value.or_else(|| given.next()).unwrap_or_default();
+            let plugins =
+                value.as_str().filter(|_| name.ends_with("-plugins")).unwrap_or_default().split(',');
+            values.extend(
+                plugins.filter(|plugin| !plugin.is_empty() && !ours.contains(plugin)).map(String::from),
+            );
+        }
     }
     let key =
         if container["command"].is_array() && !container["args"].is_array() { "command" } else { "args" };
-    list(container, key).extend(generated.flags().map(Value::from));
+    list(container, key).extend(command_line(&flags).map(Value::from));
     Ok(())
 }
 

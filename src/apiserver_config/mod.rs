@@ -34,9 +34,11 @@ pub struct Folders {
 pub struct Generated {
     pub configs: BTreeMap<String, String>,
     pub kubeconfigs: BTreeMap<String, String>,
-    /// A flag with an empty value is one that the API server should not have.
-    flags: [(&'static str, String); 3],
+    flags: Flags,
 }
+
+/// The config file, the enabled plugins and the disabled ones.
+type Flags = [(&'static str, Vec<String>); 3];
 
 impl Folders {
     pub fn under(parent: &str) -> Self {
@@ -92,11 +94,11 @@ impl Plugins {
         let index = json!({"apiVersion": "apiserver.config.k8s.io/v1", "kind": "AdmissionConfiguration", "plugins": index});
         configs.insert(INDEX_FILE.into(), yaml::to_string(&index)?);
 
-        let enabled: Vec<_> = self.enabled_plugins.iter().map(|plugin| plugin.name.as_str()).collect();
+        let enabled = self.enabled_plugins.iter().map(|plugin| plugin.name.clone()).collect();
         let flags = [
-            ("--admission-control-config-file", format!("{}/{INDEX_FILE}", folders.configs)),
-            ("--enable-admission-plugins", enabled.join(",")),
-            ("--disable-admission-plugins", self.disabled_plugins.join(",")),
+            ("--admission-control-config-file", vec![format!("{}/{INDEX_FILE}", folders.configs)]),
+            ("--enable-admission-plugins", enabled),
+            ("--disable-admission-plugins", self.disabled_plugins.clone()),
         ];
         Ok(Generated { configs, kubeconfigs, flags })
     }
@@ -104,10 +106,12 @@ impl Plugins {
 
 impl Generated {
     pub fn flags(&self) -> impl Iterator<Item = String> {
-        self.flags
-            .iter()
-            .filter(|(_, value)| !value.is_empty())
-            .map(|(flag, value)| format!("{flag}={value}"))
+        command_line(&self.flags)
+    }
+
+    fn plugins(&self) -> impl Iterator<Item = &str> {
+        let [_, (_, enabled), (_, disabled)] = &self.flags;
+        enabled.iter().chain(disabled).map(String::as_str)
     }
 
     /// The ConfigMap and the Secret. Each name ends in a hash of keys and contents, so a change
@@ -131,6 +135,13 @@ impl Generated {
             object("Secret", "admission-kubeconfigs", json!(encoded)),
         ]
     }
+}
+
+fn command_line(flags: &Flags) -> impl Iterator<Item = String> {
+    flags
+        .iter()
+        .filter(|(_, values)| !values.is_empty())
+        .map(|(flag, values)| format!("{flag}={}", values.join(",")))
 }
 
 #[cfg(test)]

@@ -72,7 +72,7 @@ fn injects_into_the_right_container_once() {
     deployment["spec"]["template"]["spec"]["containers"][1]["command"]
         .as_array_mut()
         .unwrap()
-        .extend(["--disable-admission-plugins".into(), "Old".into()]);
+        .extend(["--disable-admission-plugins".into(), "PodSecurity".into()]);
 
     inject(&mut deployment, None, &generated, &objects).unwrap();
     let once = deployment.clone();
@@ -83,10 +83,16 @@ fn injects_into_the_right_container_once() {
         "kube-apiserver",
         "--etcd-servers=https://etcd:2379",
         "--admission-control-config-file=/etc/kubernetes/admission/admission-configuration.yaml",
-        "--enable-admission-plugins=MutatingAdmissionWebhook,ValidatingAdmissionWebhook,PodSecurity",
+        "--enable-admission-plugins=MutatingAdmissionWebhook,ValidatingAdmissionWebhook,PodSecurity,NodeRestriction",
         "--disable-admission-plugins=AlwaysPullImages",
     ];
     assert_eq!(containers(&once)[1]["command"], json!(expected));
+    inject(&mut deployment, None, &generate("").unwrap(), &objects).unwrap();
+    assert_eq!(
+        containers(&deployment)[1]["command"],
+        json!([&expected[..3], &["--enable-admission-plugins=NodeRestriction"]].concat())
+    );
+
     let error = inject(&mut deployment, Some("api"), &generated, &objects).unwrap_err();
     assert!(error.to_string().contains("choose from tunnel, kube-apiserver"), "{error}");
 }

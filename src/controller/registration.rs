@@ -79,7 +79,7 @@ impl Registrar {
                 (Some(Action::Create(configuration)), _) => handle.create(&configuration).await?,
                 (Some(Action::Replace(configuration)), _) => handle.replace(&configuration).await?,
                 (Some(Action::Delete), Some(live)) => {
-                    drop(cluster::delete_unchanged(&handle.api, &live.metadata).await?)
+                    cluster::delete_unchanged(&handle.api, &live.metadata).await?;
                 }
                 _ => continue,
             }

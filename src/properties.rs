@@ -76,6 +76,6 @@ proptest! {
     ) {
         let token = String::from_utf8_lossy(&bytes);
         prop_assert_eq!(TokenKeys::derive([&keys]).verify(&token, Timestamp::UNIX_EPOCH).is_ok(), token == sound);
-        prop_assert!(ProvisionerKey::decrypt("kid", &format!("{token}.AA.AA"), b"password").is_err());
+        prop_assert!(ProvisionerKey::decrypt("kid", &[&token, ".AA.AA"].concat(), b"password").is_err());
     }
 }

@@ -59,6 +59,7 @@ pub async fn renew(settings: &Settings, mut hangups: Signal) -> Result<(), Error
     loop {
         // Pods that started together should not come back together.
         let due = held.leaf.aged(2.0 / 3.0 - fastrand::f64() / 20.0);
+        info!("will renew at {due:.0}");
         while let Ok(left) = Duration::try_from(due.duration_since(Timestamp::now())) {
             tokio::select! {
                 _ = hangups.recv() => break,

@@ -15,7 +15,7 @@ use std::{convert::Infallible, time::Duration};
 
 use futures::{Stream, StreamExt};
 use kube_runtime::watcher;
-use tracing::warn;
+use tracing::{debug, warn};
 
 use crate::{cluster::Error, telemetry::with_causes};
 
@@ -37,7 +37,7 @@ fn log_watch_error(what: &str, error: watcher::Error) {
             warn!("can't watch {what}: {}", Error::from(error))
         }
         // An expired watch is routine: the watcher lists again.
-        watcher::Error::WatchError(status) if status.code == 410 => {}
+        watcher::Error::WatchError(status) if status.code == 410 => debug!("the watch of {what} has expired"),
         other => warn!("can't watch {what}: {}", with_causes(&other)),
     }
 }

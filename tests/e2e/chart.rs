@@ -1,0 +1,77 @@
+//! The life of an installation: install, test, upgrade, roll back, uninstall, install again.
+
+use serde_json::json;
+
+use crate::support::{
+    assert_has,
+    cluster::{CHART, Cluster, IMAGE},
+    eventually,
+    kube::{MUTATING, NAMESPACES, PROTECTION, VALIDATING, await_refusal},
+    openssl,
+    process::{run, tool},
+    space::app,
+    until,
+};
+
+#[test]
+fn upgrade_and_rollback_flip_namespace_protection() {
+    let cluster = Cluster::alone("");
+    cluster.namespace("precious", &json!({"gatehouse.dev/protected": "true"}));
+    let delete = || cluster.dry_delete(&format!("{NAMESPACES}/precious"));
+    let assert_protection = |on: bool| {
+        assert_eq!(cluster.get(PROTECTION).is_ok(), on);
+        if on {
+            await_refusal(&["gatehouse.dev/protected"], delete);
+        } else {
+            eventually("the delete", delete);
+        }
+    };
+    assert_protection(false);
+    cluster.upgrade("namespaceProtection: {enabled: true}");
+    assert_protection(true);
+    for (revision, on) in [("1", false), ("2", true)] {
+        cluster.helm(&["rollback", "gatehouse", revision]).unwrap();
+        cluster.await_rollout();
+        assert_protection(on);
+    }
+}
+
+#[test]
+fn uninstall_leaves_only_the_ca_even_with_the_operator_dead() {
+    let cluster = Cluster::alone("namespaceProtection: {enabled: true}");
+    assert_has(cluster.helm(&["test", "gatehouse"]).unwrap(), &["Phase:          Succeeded"]);
+    let space = cluster.space("reinstall");
+    let roots = cluster.bundle("reinstall");
+    cluster.kubectl(&["-n", "gatehouse", "scale", "deployment/gatehouse", "--replicas=0"]).unwrap();
+    until("the replicas to go", || cluster.replicas().is_empty());
+    cluster.helm(&["uninstall", "gatehouse"]).unwrap();
+    for configuration in [MUTATING, VALIDATING, PROTECTION] {
+        cluster.await_gone(configuration);
+    }
+
+    let install = ["install", "gatehouse", &CHART, "--namespace=gatehouse", IMAGE];
+    run(cluster.aimed(tool("helm3")).args(install)).unwrap();
+    cluster.await_rollout();
+    space.run(&app("web", "web.reinstall.svc"));
+    openssl::verify(&space.first_chain("web"), &roots).unwrap();
+}
+
+#[test]
+fn the_plain_manifests_work_without_helm() {
+    let cluster = Cluster::empty();
+    let manifest = include_str!("../../manifests/install.yaml")
+        .replace(concat!("localhost/gatehouse:", env!("CARGO_PKG_VERSION")), "localhost/gatehouse:dev");
+    cluster.apply(&manifest, &[]).unwrap();
+    cluster.await_rollout();
+    let space = cluster.space("plain");
+    space.run(&app("web", "web.plain.svc"));
+    assert_eq!(openssl::sans(&space.first_chain("web")), "DNS:web.plain.svc");
+
+    // Deleting the namespace as well would take a while, and prove nothing more.
+    let kept = manifest.split("\n---\n").filter(|document| !document.contains("\nkind: Namespace"));
+    let dir = crate::support::Scratch::new();
+    cluster
+        .kubectl(&["delete", "-f", &dir.write("rest.yaml", kept.collect::<Vec<_>>().join("\n---\n"))])
+        .unwrap();
+    cluster.await_gone(MUTATING);
+}

@@ -1,0 +1,99 @@
+//! Files where and how the app wants them, and word to the app when they change.
+
+use serde_json::json;
+
+use crate::{
+    pods::VALUES,
+    support::{
+        assert_has,
+        cluster::Cluster,
+        eventually,
+        kube::{annotated, with},
+        openssl,
+        space::{CERTS, IDLE, Space, app, running},
+    },
+};
+
+const SHORT: (&str, &str) = ("autocert.step.sm/duration", "12s");
+
+#[test]
+fn files_have_the_owner_and_mode_and_are_read_only_to_the_app() {
+    let cluster = Cluster::shared(VALUES);
+    let space = cluster.space("owner");
+    let annotations = [("autocert.step.sm/owner", "1000:2000"), ("autocert.step.sm/mode", "0600")];
+    space.run(&annotated(app("web", "web.owner.svc"), &annotations));
+    assert_eq!(
+        space.exec("web", &format!("stat -Lc '%u:%g %a' {CERTS}/site.key")).unwrap(),
+        "1000:2000 600\n"
+    );
+    assert!(openssl::is_key_of(&space.read("web", "site.key"), &space.first_chain("web")));
+    assert_has(space.exec("web", &format!("touch {CERTS}/x")).unwrap_err(), &["Read-only file system"]);
+    assert_has(space.exec("web", &format!("grep {CERTS} /proc/mounts")).unwrap(), &["tmpfs"]);
+}
+
+#[test]
+fn only_the_chosen_containers_get_the_files_at_the_chosen_path() {
+    let cluster = Cluster::shared(VALUES);
+    let space = cluster.space("chosen");
+    let annotations = [
+        ("gatehouse.dev/mount-path", "/etc/tls"),
+        ("gatehouse.dev/containers", " app, setup,"),
+        ("autocert.step.sm/init-first", "true"),
+        ("gatehouse.dev/key-type", "rsa-2048"),
+        ("gatehouse.dev/formats", "pkcs12"),
+    ];
+    let script = format!("cp /etc/tls/site.crt /tmp/first; {IDLE}");
+    let mut pod = running(annotated(app("web", "web.chosen.svc"), &annotations), &script);
+    let like_app = |name: &str, script: &str| {
+        with(pod["spec"]["containers"][0].clone(), &json!({"name": name, "command": ["sh", "-ec", script]}))
+    };
+    let (setup, other) =
+        (like_app("setup", "test -s /etc/tls/keystore.p12"), like_app("other", &format!("ls /etc; {IDLE}")));
+    pod["spec"]["initContainers"] = json!([setup]);
+    pod["spec"]["containers"].as_array_mut().unwrap().push(other);
+    space.run(&pod);
+    assert_has(openssl::show(&space.first_chain("web")), &["(2048 bit)"]);
+    let listing = eventually("the listing", || {
+        Some(space.logs("web", "other")).filter(|log| log.contains("hosts")).ok_or("none")
+    });
+    assert!(!listing.contains("tls"), "{listing}");
+}
+
+#[test]
+fn a_renewal_signals_the_named_process() {
+    let cluster = Cluster::shared(VALUES);
+    let space = cluster.space("signal");
+    let script = format!(
+        "cp {CERTS}/site.crt /tmp/first
+        echo '#!/bin/sh\ntrap \"cp {CERTS}/site.crt /tmp/reloaded\" USR1; {IDLE}' >/tmp/server
+        chmod +x /tmp/server; exec /tmp/server"
+    );
+    let annotations =
+        [SHORT, ("gatehouse.dev/reload-process", "server"), ("gatehouse.dev/reload-signal", "SIGUSR1")];
+    let pod = running(annotated(app("web", "web.signal.svc"), &annotations), &script);
+    space.run(&with(
+        pod,
+        &json!({"spec": {"shareProcessNamespace": true, "securityContext": {"runAsUser": 1000}}}),
+    ));
+    assert_reloads(&space);
+}
+
+#[test]
+fn a_renewal_calls_the_loopback_url() {
+    let cluster = Cluster::shared(VALUES);
+    let space = cluster.space("url");
+    let script = format!(
+        "cp {CERTS}/site.crt /tmp/first; mkdir /tmp/cgi-bin
+        echo '#!/bin/sh\ncp {CERTS}/site.crt /tmp/reloaded; echo Content-Type: text/plain; echo' >/tmp/cgi-bin/reload
+        chmod +x /tmp/cgi-bin/reload; httpd -p 127.0.0.1:8080 -h /tmp; {IDLE}"
+    );
+    let annotations = [SHORT, ("gatehouse.dev/reload-url", "http://127.0.0.1:8080/cgi-bin/reload")];
+    space.run(&running(annotated(app("web", "web.url.svc"), &annotations), &script));
+    assert_reloads(&space);
+}
+
+fn assert_reloads(space: &Space<'_>) {
+    let check = format!("cmp /tmp/reloaded {CERTS}/site.crt; ! cmp -s /tmp/reloaded /tmp/first");
+    eventually("the app to hold the new certificate", || space.exec("web", &check));
+    space.await_started("web");
+}

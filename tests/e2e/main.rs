@@ -1,0 +1,11 @@
+//! The packaged chart and the image, with real pods. `hack/with-node` provides the cluster.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod availability;
+mod chart;
+mod delivery;
+mod pods;
+mod rotation;
+mod tokenless;

@@ -1,0 +1,174 @@
+//! Pods of every shape start with a certificate, and can always enrol again.
+
+use serde_json::{Value, json};
+
+use crate::support::{
+    assert_has,
+    cluster::{Cluster, ctr, signal_container},
+    eventually, has, items,
+    kube::{NAME, annotated, assert_refused, with},
+    openssl::{self, Pair},
+    project,
+    site::token_secret,
+    space::{CERTS, Space, app, gated, running, with_container},
+    text, until,
+};
+
+/// The default install, but with room for certificates that renew within a test.
+pub const VALUES: &str = "config: {minCertLifetime: 5s}";
+
+#[test]
+fn the_example_pods_talk_over_mtls() {
+    let cluster = Cluster::shared(VALUES);
+    cluster.kubectl(&["apply", "-f", &project("examples/mtls.yaml")]).unwrap();
+    for (pod, parts) in [("client", ["olleh", "Verification: OK"]), ("server", ["client.mtls.svc", "OK"])] {
+        eventually(pod, || has(cluster.kubectl(&["-n", "mtls", "logs", pod])?, &parts));
+    }
+    cluster.kubectl(&["delete", "--wait=false", "namespace", "mtls"]).unwrap();
+}
+
+#[test]
+fn a_pod_that_is_valid_without_the_annotation_starts_with_it() {
+    let cluster = Cluster::shared(VALUES);
+    let space = cluster.space("shapes");
+    let own_volume = with(
+        with_container(
+            app("own", "own.shapes.svc"),
+            &json!({"volumeMounts": [{"name": "certs", "mountPath": "/certs"}]}),
+        ),
+        &json!({"spec": {"volumes": [{"name": "certs", "emptyDir": {}}, {"name": "gatehouse-certs", "emptyDir": {}}]}}),
+    );
+    let generated = json!({"metadata": {"name": null, "generateName": "web-"}});
+    let pods = [
+        (own_volume, "DNS:own.shapes.svc"),
+        (with(app("", "web.shapes.svc"), &generated), "DNS:web.shapes.svc"),
+        (app("wildcard", "*.shapes.svc"), "DNS:*.shapes.svc"),
+        (app("upper", "Upper.Shapes.SVC"), "DNS:upper.shapes.svc"),
+    ];
+    for (name, sans) in pods.map(|(pod, sans)| (space.create(&pod), sans)) {
+        let pod = space.await_started(&name);
+        assert_eq!(openssl::sans(&space.first_chain(&name)), sans);
+        assert_eq!(cluster.get(&token_secret(&pod)).unwrap_err().code, 404, "the token was not used");
+    }
+    assert_eq!(space.exec("own", "ls -A /certs").unwrap(), "");
+}
+
+#[test]
+fn a_root_pod_on_the_hosts_network_starts_without_cluster_dns() {
+    let cluster = Cluster::shared(VALUES);
+    let space = cluster.space("host");
+    let privileged = json!({"metadata": {"labels": {"pod-security.kubernetes.io/enforce": null}}});
+    cluster.patch("/api/v1/namespaces/host", &privileged).unwrap();
+    let pod = with(
+        with_container(app("web", "web.host.svc"), &json!({"securityContext": null})),
+        &json!({"spec": {"hostNetwork": true, "securityContext": {"runAsUser": 0, "runAsNonRoot": null}}}),
+    );
+    eventually("the label to be gone", || cluster.dry_run(&space.at("pods"), &pod));
+    space.run(&pod);
+    assert_eq!(openssl::sans(&space.first_chain("web")), "DNS:web.host.svc");
+}
+
+#[test]
+fn a_job_finishes() {
+    let cluster = Cluster::shared(VALUES);
+    assert_a_job_finishes(&cluster, &cluster.space("job"));
+}
+
+pub fn assert_a_job_finishes(cluster: &Cluster, space: &Space<'_>) {
+    let pod = running(
+        app("", "localhost"),
+        &format!("cd {CERTS}; openssl verify -CAfile root.crt -untrusted site.crt site.crt"),
+    );
+    let template = with(pod, &json!({"metadata": {"name": null}, "spec": {"restartPolicy": "Never"}}));
+    let template = json!({"metadata": template["metadata"], "spec": template["spec"]});
+    let jobs = format!("/apis/batch/v1/namespaces/{}/jobs", space.name);
+    cluster
+        .create(
+            &jobs,
+            &json!({"metadata": {"name": "once"}, "spec": {"backoffLimit": 0, "template": template}}),
+        )
+        .unwrap();
+    until("the Job", || cluster.get(&format!("{jobs}/once")).unwrap()["status"]["succeeded"] == 1);
+}
+
+#[test]
+fn a_pod_held_back_until_its_token_is_collected_still_starts() {
+    let cluster = Cluster::shared(VALUES);
+    let space = cluster.space("held");
+    let secret = token_secret(&space.get(&space.create(&gated(app("web", "web.held.svc")))));
+    let expired = json!({"metadata": {"annotations": {"gatehouse.dev/expires-at": "2020-01-01T00:00:00Z"}}});
+    cluster.patch(&secret, &expired).unwrap();
+    cluster.await_gone(&secret);
+    space.release("web");
+    space.await_started("web");
+    assert_eq!(openssl::sans(&space.first_chain("web")), "DNS:web.held.svc");
+}
+
+#[test]
+fn a_pod_recovers_from_a_wiped_volume_and_a_new_sandbox() {
+    let cluster = Cluster::shared(VALUES);
+    let space = cluster.space("reboot");
+    let before = space.run(&app("web", "web.reboot.svc"));
+    let first = space.first_chain("web");
+    reboot(&space, &before);
+    assert_ne!(space.first_chain("web"), first);
+}
+
+/// Does to one pod what a reboot does, and returns the pod once it is ready again.
+pub fn reboot(space: &Space<'_>, pod: &Value) -> Value {
+    let (name, uid) = (text(&pod["metadata"]["name"]), text(&pod["metadata"]["uid"]));
+    let containers =
+        ctr(&["containers", "ls", "-q", &format!(r#"labels."io.kubernetes.pod.uid"=="{uid}""#)]).unwrap();
+    // The bootstrapper has exited, so its signal fails.
+    let signal = |signal| containers.lines().filter(|id| signal_container(id, signal).is_ok()).count();
+    assert!(signal("STOP") >= 3, "the sandbox, the agent and the app should be running");
+    let volume = format!("/var/lib/kubelet/pods/{uid}/volumes/kubernetes.io~empty-dir/gatehouse-certs");
+    for entry in std::fs::read_dir(volume).unwrap() {
+        std::fs::remove_dir_all(entry.unwrap().path()).unwrap();
+    }
+    signal("KILL");
+    until("a new app", || space.get(name)["status"]["containerStatuses"][0]["restartCount"] != 0);
+    space.await_ready(name)
+}
+
+#[test]
+fn a_key_copied_from_a_deleted_pod_cannot_renew() {
+    let cluster = Cluster::shared(VALUES);
+    let space = cluster.space("theft");
+    let pod = app("web", "web.theft.svc");
+    space.run(&pod);
+    let stolen = Pair { key: space.read("web", "site.key"), pem: space.read("web", "site.crt") };
+    let authority = cluster.authority("theft");
+    authority.renew(&stolen).unwrap();
+
+    cluster.delete(&space.at("pods/web")).unwrap();
+    cluster.await_gone(&space.at("pods/web"));
+    assert_refused(authority.renew(&stolen), 401, &["theft/web", "does not exist"]);
+    space.create(&pod);
+    assert_refused(authority.renew(&stolen), 401, &["theft/web", "does not exist"]);
+}
+
+#[test]
+fn describe_and_status_give_the_cause_of_a_failure() {
+    let cluster = Cluster::shared(VALUES);
+    assert_the_cause_shows(&cluster, &cluster.space("cause"));
+}
+
+pub fn assert_the_cause_shows(cluster: &Cluster, space: &Space<'_>) {
+    let target = format!("{}/web", space.name);
+    space.create(&gated(annotated(app("web", ""), &[(NAME, "localhost")])));
+    space.patch("web", &json!({"metadata": {"annotations": {NAME: "db.billing.svc"}}}));
+    space.release("web");
+    let cause = ["can't get a certificate", "belongs to namespace `billing`"];
+    eventually("the cause", || has(space.describe(), &cause));
+    assert_has(cluster.gatehouse(&["status", &target]).unwrap_err(), &cause[1..]);
+    assert!(
+        items(&space.get("web")["status"]["containerStatuses"])
+            .iter()
+            .all(|app| app["containerID"].is_null())
+    );
+
+    space.patch("web", &json!({"metadata": {"annotations": {NAME: "localhost"}}}));
+    space.await_ready("web");
+    assert_has(cluster.gatehouse(&["status", &target]).unwrap(), &["localhost"]);
+}

@@ -1,0 +1,181 @@
+//! Bad and hostile traffic gets a quick answer, and the operator's account reaches no further than it must.
+
+use std::{
+    io::Write,
+    net::TcpStream,
+    sync::atomic::{AtomicBool, Ordering},
+    time::Duration,
+};
+
+use reqwest::blocking::Client;
+use serde_json::{Value, json};
+
+use crate::support::{
+    authority::{AUDIENCE, client},
+    kube::{Answer, SERVING_CA, assert_refused, at, await_refusal, pod, send, with},
+    openssl::{self, P256},
+    site::{OPERATOR_USER, Site},
+    unbase64, until,
+};
+
+/// Calls the webhooks as the API server would.
+pub struct Caller {
+    pub http: Client,
+    pub url: String,
+}
+
+impl Caller {
+    pub fn new(site: &Site, identity: Option<&openssl::Pair>) -> Self {
+        Self {
+            http: client(&unbase64(&site.get(SERVING_CA).unwrap()["data"]["root.crt"]), identity),
+            url: site.webhooks.url(),
+        }
+    }
+
+    pub fn post(&self, path: &str, media_type: &str, body: impl Into<reqwest::blocking::Body>) -> Answer {
+        send(self.http.post(format!("{}{path}", self.url)).header("content-type", media_type).body(body))
+    }
+
+    /// Returns the review's response. `request` overrides the creation of a pod in `shop`.
+    pub fn review(&self, path: &str, request: &Value) -> Answer {
+        let base = json!({"uid": "1", "kind": {"group": "", "kind": "Pod"}, "namespace": "shop", "operation": "CREATE", "object": pod("web", "web.shop.svc")});
+        let body = json!({"request": with(base, request)}).to_string();
+        self.post(path, "application/json; charset=utf-8", body).map(|review| review["response"].clone())
+    }
+}
+
+#[test]
+fn bad_reviews_get_a_4xx_or_a_denial_with_the_cause() {
+    let (site, operator) = Site::start("");
+    let caller = Caller::new(&site, None);
+    for path in [
+        "/mutate",
+        "/validate/workloads",
+        "/validate/namespaces",
+        "/webhooks/admission/validate-internal-domain",
+    ] {
+        assert_refused(caller.post(path, "application/json", ""), 400, &["empty"]);
+        assert_refused(caller.post(path, "application/json", "{"), 400, &["not an AdmissionReview"]);
+        assert_refused(
+            caller.post(path, "application/json", "[".repeat(100_000)),
+            400,
+            &["not an AdmissionReview"],
+        );
+        assert_refused(caller.post(path, "application/json", "{}"), 400, &["no `request`"]);
+        assert_refused(caller.post(path, "text/plain", "{}"), 415, &["application/json"]);
+        assert_refused(caller.review(path, &json!({"namespace": "../x"})), 400, &["not a namespace name"]);
+    }
+    assert_refused(caller.post("/other", "application/json", "{}"), 404, &[]);
+    let undecodable = caller.review("/mutate", &json!({"object": {"spec": {"containers": 3}}})).unwrap();
+    assert_eq!(
+        (&undecodable["uid"], &undecodable["allowed"], &undecodable["status"]["code"]),
+        (&json!("1"), &json!(false), &json!(500))
+    );
+    crate::support::assert_has(&operator.log(), &[r#""uid":"1""#, "does not decode"]);
+
+    let padded = |size: usize| json!({"dryRun": true, "padding": "x".repeat(size)});
+    let dry = caller.review("/mutate", &padded(6 << 20)).unwrap();
+    assert_eq!(
+        caller.review("/mutate", &json!({})).unwrap()["patch"],
+        dry["patch"],
+        "a dry run shows the same patch"
+    );
+    // Only the header is sent: the refusal must not wait for the body.
+    let head = format!(
+        "POST /mutate HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\nContent-Length: {}\r\n\r\n",
+        (7 << 20) + 1
+    );
+    let asked = crate::support::process::feed(
+        crate::support::process::tool("openssl").args(["s_client", "-quiet", "-connect", &operator.webhooks]),
+        head,
+    );
+    crate::support::assert_has(
+        asked.map_or_else(|both| both, |(answer, _)| answer),
+        &["413", "limit of 7168 KiB"],
+    );
+}
+
+#[test]
+fn idle_connections_and_a_flood_of_bad_tokens_do_not_starve_admission() {
+    let (site, operator) = Site::start("");
+    let ca = site.ca().at(&operator.authority);
+    let silent: Vec<_> = (0..400).map(|_| TcpStream::connect(&operator.webhooks).unwrap()).collect();
+    silent.iter().step_by(2).for_each(|mut connection| connection.write_all(&[0x16, 0x03]).unwrap());
+
+    let forged = format!("{}x", site.token("shop", "default", &[AUDIENCE], None));
+    let (body, done) = (json!({"csr": openssl::request("/", &[P256]).pem}), AtomicBool::new(false));
+    let refused =
+        || operator.metric(r#"gatehouse_issuances_total{credential="service_account",outcome="refused"}"#);
+    let admitted = std::thread::scope(|scope| {
+        for _ in 0..16 {
+            scope.spawn(|| {
+                let http = client(&ca.roots, None);
+                for _ in (0..2000).take_while(|_| !done.load(Ordering::Relaxed)) {
+                    send(http.post(format!("{}/enroll", ca.url)).bearer_auth(&forged).json(&body))
+                        .unwrap_err();
+                }
+            });
+        }
+        until("the flood", || refused() > 100);
+        site.webhooks.drop_connections();
+        let admitted: Vec<_> = (0..20)
+            .map(|index| site.create(&at("shop", "pods"), &pod(&format!("web-{index}"), "web.shop.svc")))
+            .collect();
+        done.store(true, Ordering::Relaxed);
+        admitted
+    });
+    for pod in admitted {
+        site.token_of(&pod.unwrap());
+    }
+}
+
+#[test]
+fn enrolments_past_the_limit_are_told_to_retry() {
+    let (site, operator) = Site::start("");
+    let ca = site.ca().at(&operator.authority);
+    let (token, body) = (
+        site.token("shop", "default", &[AUDIENCE], None),
+        json!({"csr": openssl::request("/", &[P256]).pem}),
+    );
+    let http = client(&ca.roots, None);
+    // Holds the first 256 inside the authority.
+    operator.link.set_delay(Duration::from_secs(4));
+    let answers: Vec<_> = std::thread::scope(|scope| {
+        let ask =
+            || send(http.post(format!("{}/enroll", ca.url)).bearer_auth(&token).json(&body)).unwrap_err();
+        let askers: Vec<_> = (0..300).map(|_| scope.spawn(ask)).collect();
+        askers.into_iter().map(|asker| asker.join().unwrap()).collect()
+    });
+    assert!(
+        answers.iter().any(|refusal| refusal.code == 429 && refusal.message.contains("256 enrolments")),
+        "{:?}",
+        answers[0]
+    );
+}
+
+#[test]
+fn the_operators_account_can_write_only_its_own_kinds_of_secret() {
+    let site = Site::install("");
+    let (operator, secrets) = (site.impersonating(OPERATOR_USER), at("shop", "secrets"));
+    let theirs = site.create(&secrets, &json!({"metadata": {"name": "theirs"}})).unwrap();
+    let policy = ["ValidatingAdmissionPolicy"];
+    await_refusal(&policy, || operator.dry_run(&secrets, &json!({"metadata": {"name": "new"}})));
+
+    let token = crate::reconcilers::token("token", None);
+    let account = json!({"type": "kubernetes.io/service-account-token", "metadata": {"annotations": {"kubernetes.io/service-account.name": "default"}}});
+    let relabelled =
+        with(theirs, &json!({"metadata": {"labels": {"quarks.cloudfoundry.org/secret-kind": "generated"}}}));
+    for answer in [
+        operator.create(&secrets, &with(token.clone(), &account)),
+        operator.replace(&at("shop", "secrets/theirs"), &relabelled),
+        operator.delete(&at("shop", "secrets/theirs")),
+    ] {
+        crate::support::assert_has(answer.unwrap_err().message, &policy);
+    }
+    assert_refused(
+        operator.create(&at("shop", "configmaps"), &json!({"metadata": {"name": "new"}})),
+        403,
+        &["forbidden"],
+    );
+    operator.create(&secrets, &token).unwrap();
+}

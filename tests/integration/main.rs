@@ -1,0 +1,21 @@
+//! The binary against a real etcd and kube-apiserver, under the chart's RBAC. Each test has a
+//! control plane of its own, because webhook configurations are cluster-wide.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod agent;
+mod apiserver_config;
+mod authority;
+mod ca;
+mod cli;
+mod csr;
+mod faults;
+mod internal_domain;
+mod limits;
+mod local_pod;
+mod mutator;
+mod namespaces;
+mod reconcilers;
+mod registration;
+mod step_ca;

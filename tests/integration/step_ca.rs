@@ -1,0 +1,188 @@
+//! A real step-ca as the issuer, and smallstep's own client against the built-in CA.
+
+use serde_json::{Value, json};
+
+use crate::{
+    csr,
+    local_pod::LocalPod,
+    support::{
+        assert_has, eventually,
+        kube::{annotated, assert_refused, at, pod},
+        openssl::{self, CA, P256},
+        operator::Operator,
+        process::{run, tool},
+        project,
+        site::{Site, token_secret},
+        step_ca::StepCa,
+        text, unbase64,
+    },
+};
+
+const FALLBACKS: &str = r#"gatehouse_issuances_total{credential="service_account",outcome="issued"}"#;
+
+fn install(config: Value) -> (Site, StepCa) {
+    let site = Site::empty();
+    let step_ca = StepCa::init(&site.plane.address, 9443);
+    step_ca.store_password(&site);
+    site.upgrade(&step_ca.values(config));
+    (site, step_ca)
+}
+
+fn connected(operator: Operator) -> Operator {
+    operator.await_log(&["found the provisioner's key"]);
+    operator
+}
+
+#[test]
+fn smallsteps_client_signs_and_renews_with_the_built_in_ca() {
+    let (site, _operator) = Site::start("");
+    let ca = site.ca();
+    let token = site.token_of(&site.create(&at("shop", "pods"), &pod("web", "web.shop.svc")).unwrap());
+    let output = run(tool("step-client").args([&ca.url, &openssl::fingerprint(&ca.roots), &token])).unwrap();
+    let output: Value = serde_json::from_str(&output).unwrap();
+    assert_ne!(output["signed"], output["renewed"]);
+    for chain in [text(&output["signed"]), text(&output["renewed"])] {
+        openssl::verify(chain, &ca.roots).unwrap();
+        assert_eq!(openssl::sans(chain), "DNS:web.shop.svc");
+    }
+}
+
+#[test]
+fn an_autocert_config_and_env_work_unchanged() {
+    let (site, step_ca) = install(json!({}));
+    let example = std::fs::read_to_string(project("examples/autocert-config.yaml")).unwrap();
+    let paths = format!(
+        "rootCAPath: {}\nprovisionerPasswordPath: {}\n",
+        step_ca.dir.path("root.crt"),
+        step_ca.dir.path("password")
+    );
+    let config = site.files.write(
+        "autocert.yaml",
+        example.replace("https://ca.step.svc.cluster.local", &step_ca.api.url) + &paths,
+    );
+    // The chart's flags would hide autocert's variables.
+    let args = "/spec/template/spec/containers/0/args";
+    site.patch(
+        crate::support::site::DEPLOYMENT,
+        &json!([{"op": "replace", "path": args, "value": ["operator", "--config", config]}]),
+    )
+    .unwrap();
+    let operator = site.launch_with(|command| {
+        let variables = [
+            ("NAMESPACE", "gatehouse"),
+            ("PROVISIONER_NAME", "autocert"),
+            ("PROVISIONER_KID", &step_ca.dir.read("kid")),
+        ];
+        command.envs(variables).args(["--webhook-url", &site.webhooks.url()])
+    });
+    let operator = operator.ready();
+    site.await_hooks();
+    site.patch(
+        "/api/v1/namespaces/shop",
+        &json!({"metadata": {"labels": {"pod-security.kubernetes.io/enforce": null}}}),
+    )
+    .unwrap();
+    // autocert's bootstrapper has only the token, so its pods must wait for step-ca.
+    assert_refused(
+        site.create(&at("shop", "pods"), &pod("web", "web")),
+        500,
+        &["can't get its token", "step-ca"],
+    );
+
+    let _process = step_ca.start();
+    let _operator = connected(operator);
+    let admitted = eventually("admission", || site.create(&at("shop", "pods"), &pod("web", "web")));
+    assert_eq!(admitted["spec"]["initContainers"][0]["name"], "autocert-bootstrapper");
+    let fingerprint = openssl::fingerprint(&step_ca.api.roots);
+    assert_has(&admitted, &[&fingerprint]);
+    assert_has(
+        run(tool("step-client").args([&step_ca.api.url, &fingerprint, &site.token_of(&admitted)])).unwrap(),
+        &["renewed"],
+    );
+}
+
+#[test]
+fn pods_talk_to_step_ca_and_fall_back_on_the_operator() {
+    let (site, step_ca) = install(json!({}));
+    let process = step_ca.start();
+    let operator = connected(site.replica(&[]));
+    assert_eq!(site.ca().roots, step_ca.api.roots);
+
+    let direct = LocalPod::create(
+        &site,
+        &annotated(pod("direct", "web.shop.svc"), &[("autocert.step.sm/duration", "1h")]),
+    );
+    direct.bootstrap().unwrap();
+    let first = direct.certs.read("site.crt");
+    openssl::verify(&first, &step_ca.api.roots).unwrap();
+    assert_eq!((openssl::sans(&first).as_str(), openssl::lifetime(&first)), ("DNS:web.shop.svc", 3600));
+    let renewer = direct.renewer();
+    renewer.await_log(&["will renew"]);
+    renewer.signal(rustix::process::Signal::HUP);
+    direct.await_certificate(&first);
+    assert_eq!(operator.metric(FALLBACKS), 0);
+
+    // Tokens are still minted while step-ca is down, and it refuses them when it is back.
+    drop(process);
+    let stale = LocalPod::create(&site, &pod("stale", "stale.shop.svc"));
+    let minted = jiff::Timestamp::now().as_second();
+    site.get(&token_secret(&stale.object)).unwrap();
+    assert_refused(
+        site.ca().enroll(&stale.enrolment.read("token")).map(drop),
+        503,
+        &["step-ca", "not available"],
+    );
+    crate::support::until("the next second", || jiff::Timestamp::now().as_second() > minted);
+    let _process = step_ca.start();
+    stale.bootstrap().unwrap();
+    assert_eq!(
+        (openssl::sans(&stale.certs.read("site.crt")).as_str(), operator.metric(FALLBACKS)),
+        ("DNS:stale.shop.svc", 1)
+    );
+}
+
+#[test]
+fn the_operator_checks_and_relays_enrolments_and_csrs() {
+    let (site, step_ca) = install(json!({"enrollment": "serviceAccount", "certLifetime": "10s"}));
+    // It starts, registers and guards while step-ca is down.
+    let operator = site.replica(&[]);
+    let pod = LocalPod::create(&site, &pod("web-0", "{podName}.shop.svc"));
+    let _sidecar = pod.renewer();
+    csr::submit(&site, "db", &csr::sound(), &json!({"spec": {"expirationSeconds": 600}}));
+    operator.await_log(&["will try the CSR again"]);
+
+    let _process = step_ca.start();
+    let renewed = pod.await_certificate(&pod.await_certificate(""));
+    assert_eq!(openssl::sans(&renewed), "DNS:web-0.shop.svc");
+    let data = site.await_object(&at("shop", "secrets/db"))["data"].clone();
+    assert_eq!(unbase64(&data["ca"]), step_ca.api.roots);
+    openssl::verify(&unbase64(&data["certificate"]), &step_ca.api.roots).unwrap();
+
+    site.delete(&at("shop", "pods/web-0")).unwrap();
+    assert_refused(site.ca().enroll(&pod.enrolment.read("token")).map(drop), 401, &["does not"]);
+}
+
+#[test]
+fn a_wrong_password_root_or_provisioner_is_named_as_such() {
+    let (site, step_ca) = install(json!({}));
+    let _process = step_ca.start();
+    for (flag, cause) in [
+        ("--provisioner-name=autocert-locked", &["wrong password", "autocert-locked"][..]),
+        ("--provisioner-name=absent", &["wrong provisioner", "named `absent`"]),
+        ("--provisioner-kid=absent", &["wrong provisioner", "with kid `absent`"]),
+    ] {
+        let operator = site.launch(&[flag]).ready();
+        site.await_event("gatehouse", "StepCAUnavailable", cause);
+        operator.stop();
+    }
+    let other = openssl::certificate("/CN=Other", None, &[P256, CA]).pem;
+    site.upgrade(
+        &step_ca.values(json!({})).replace(&json!(step_ca.api.roots).to_string(), &json!(other).to_string()),
+    );
+    let operator = site.replica(&[]);
+    operator.await_log(&["wrong root", "rootCAPath"]);
+
+    site.files.write("etc/gatehouse/step-ca-root.crt", &step_ca.api.roots);
+    let operator = connected(operator);
+    assert!(!operator.log().contains(step_ca.dir.read("password").trim()));
+}

@@ -1,0 +1,110 @@
+//! What the integration tests, the end-to-end tests and the benchmark share. All of it treats
+//! Gatehouse as a user does: through the binary, the chart and the API server.
+
+#![allow(dead_code, reason = "each of the three programs uses a part")]
+
+pub mod authority;
+pub mod cluster;
+pub mod kube;
+pub mod openssl;
+pub mod operator;
+pub mod plane;
+pub mod process;
+pub mod proxy;
+pub mod site;
+pub mod space;
+pub mod step_ca;
+pub mod traffic;
+
+use std::{
+    fmt::{Debug, Display},
+    time::{Duration, Instant},
+};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use serde_json::Value;
+
+/// Long enough for a loaded machine. Only a failing test waits it out.
+const PATIENCE: Duration = Duration::from_mins(2);
+
+/// Polls until `attempt` succeeds, and fails with its last error.
+#[track_caller]
+pub fn eventually<T, E: Debug>(what: &str, mut attempt: impl FnMut() -> Result<T, E>) -> T {
+    let started = Instant::now();
+    loop {
+        match attempt() {
+            Ok(done) => return done,
+            Err(error) => assert!(started.elapsed() < PATIENCE, "gave up waiting for {what}: {error:?}"),
+        }
+        std::thread::sleep(
+            (started.elapsed() / 10).clamp(Duration::from_millis(20), Duration::from_millis(300)),
+        );
+    }
+}
+
+#[track_caller]
+pub fn until(what: &str, mut condition: impl FnMut() -> bool) {
+    eventually(what, || condition().then_some(()).ok_or("not yet"));
+}
+
+pub fn has(text: impl Display, parts: &[&str]) -> Result<(), String> {
+    let text = text.to_string();
+    parts
+        .iter()
+        .find(|part| !text.contains(*part))
+        .map_or(Ok(()), |part| Err(format!("`{part}` is not in: {text}")))
+}
+
+#[track_caller]
+pub fn assert_has(text: impl Display, parts: &[&str]) {
+    if let Err(why) = has(text, parts) {
+        panic!("{why}");
+    }
+}
+
+#[track_caller]
+pub fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_else(|| panic!("{value} is not a string"))
+}
+
+pub fn items(list: &Value) -> &[Value] {
+    list.as_array().map_or(&[], Vec::as_slice)
+}
+
+pub fn base64(text: &str) -> String {
+    BASE64_STANDARD.encode(text)
+}
+
+#[track_caller]
+pub fn unbase64(value: &Value) -> String {
+    String::from_utf8(BASE64_STANDARD.decode(text(value)).unwrap()).unwrap()
+}
+
+/// A file of the project.
+pub fn project(path: &str) -> String {
+    format!("{}/{path}", env!("CARGO_MANIFEST_DIR"))
+}
+
+/// A temporary folder.
+pub struct Scratch(tempfile::TempDir);
+
+impl Scratch {
+    pub fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    pub fn path(&self, name: &str) -> String {
+        self.0.path().join(name).to_str().unwrap().to_owned()
+    }
+
+    /// Returns the path.
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) -> String {
+        std::fs::write(self.path(name), contents).unwrap();
+        self.path(name)
+    }
+
+    #[track_caller]
+    pub fn read(&self, name: &str) -> String {
+        std::fs::read_to_string(self.path(name)).unwrap()
+    }
+}

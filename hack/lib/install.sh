@@ -55,6 +55,24 @@ apt_install() {
   DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends --no-remove "${missing[@]}" >/dev/null
 }
 
+# apt_unpack PROGRAM PACKAGE...: takes one program out of the first package that exists.
+# Installing the package would start its server.
+apt_unpack() {
+  local program=$1 work=$TOOLS/unpack package
+  have "$program" && return
+  have apt-get || die "$program is missing, and there is no apt to fetch it"
+  note "Fetching $program"
+  ((EUID != 0)) || apt-get update -qq >&2
+  rm -rf "$work"
+  mkdir "$work"
+  for package in "${@:2}"; do
+    if (cd "$work" && apt-get download -qq "$package" 2>/dev/null); then break; fi
+  done
+  dpkg --extract "$work"/*.deb "$work" || die "apt has none of: ${*:2}"
+  mv "$work/usr/bin/$program" "$TOOLS/bin/$program"
+  rm -rf "$work"
+}
+
 # go_build PROGRAM DIRECTORY: builds one of the programs under hack/step-ca.
 go_build() {
   local program=$TOOLS/bin/$1 source=$ROOT/hack/step-ca/$2/main.go

@@ -2,11 +2,16 @@
 
 use serde_json::{Value, json};
 
-use super::{Folders, Generated, command_line};
-use crate::config::{Error, yaml};
+use super::{Folders, Generated, command_line, is_version_of};
+use crate::{
+    config::{Error, yaml},
+    pki::sha256_hex,
+};
 
-/// The plugins of the last run, so that one which has left the file leaves the flags too.
+/// The plugins that we put on the flags, so that one which has left the file leaves the flags too.
 const PLUGINS_ANNOTATION: &str = "gatehouse.dev/admission-plugins";
+/// Gardener's collector deletes a labelled object unless an annotation like this names it.
+const REFERENCE_PREFIX: &str = "reference.resources.gardener.cloud/";
 const CONFIG_VOLUME: &str = "admission-config";
 const KUBECONFIG_VOLUME: &str = "admission-kubeconfigs";
 
@@ -22,9 +27,8 @@ pub fn inject(
     }
     // From here on, every list and map has the shape that the edits expect.
     yaml::typed::<k8s_openapi::api::apps::v1::Deployment>(deployment)?;
-    let listed = generated.plugins().collect::<Vec<_>>().join(",");
-    let record = &mut deployment["metadata"]["annotations"][PLUGINS_ANNOTATION];
-    let earlier = std::mem::replace(record, listed.as_str().into()).as_str().unwrap_or_default().to_owned();
+    let earlier =
+        deployment["metadata"]["annotations"][PLUGINS_ANNOTATION].as_str().unwrap_or_default().to_owned();
     let pod = deployment.pointer_mut("/spec/template/spec").filter(|pod| pod.is_object());
     let pod = pod.ok_or_else(|| Error::new("the Deployment has no pod template"))?;
 
@@ -45,7 +49,7 @@ pub fn inject(
         ))
     })?;
 
-    set_flags(container, generated, &earlier.split(',').chain(listed.split(',')).collect::<Vec<_>>())?;
+    let added = set_flags(container, generated, &earlier.split(',').collect::<Vec<_>>())?;
     let folders = Folders::mounted();
     for (name, path) in [(CONFIG_VOLUME, folders.configs), (KUBECONFIG_VOLUME, folders.kubeconfigs)] {
         let mounts = list(container, "volumeMounts");
@@ -67,19 +71,27 @@ pub fn inject(
         list(pod, "volumes"),
         json!({"name": KUBECONFIG_VOLUME, "secret": {"secretName": secret, "defaultMode": 0o644}}),
     );
+    deployment["metadata"]["annotations"][PLUGINS_ANNOTATION] = added.join(",").into();
+    refer_to(objects, &mut deployment["metadata"]);
+    refer_to(objects, &mut deployment["spec"]["template"]["metadata"]);
     Ok(())
 }
 
 /// Replaces our flags wherever they are, in the form `--flag=value` or `--flag value`. A plugin that
-/// is on them already stays, unless it is in `ours`: losing NodeRestriction would open the cluster.
-fn set_flags(container: &mut Value, generated: &Generated, ours: &[&str]) -> Result<(), Error> {
-    let mut flags = generated.flags.clone();
+/// was on them before any run stays: losing NodeRestriction would open the cluster. Returns the
+/// plugins that are there only because of us.
+fn set_flags(container: &mut Value, generated: &Generated, earlier: &[&str]) -> Result<Vec<String>, Error> {
+    let (mut flags, mut added): (_, Vec<_>) =
+        (generated.flags.clone(), generated.plugins().map(String::from).collect());
     for key in ["command", "args"] {
         let Some(words) = container.get_mut(key).and_then(Value::as_array_mut) else { continue };
         let mut given = std::mem::take(words).into_iter();
         while let Some(word) = given.next() {
             let text = word.as_str().unwrap_or_default();
-            if matches!(text, "-c" | "-ec" | "-ce") {
+            if text
+                .strip_prefix('-')
+                .is_some_and(|options| options.contains('c') && options.chars().all(char::is_alphabetic))
+            {
                 return Err(Error::new(
                     "a shell script starts the API server, and added flags would not reach it; start it directly",
                 ));
@@ -91,17 +103,42 @@ fn set_flags(container: &mut Value, generated: &Generated, ours: &[&str]) -> Res
                 continue;
             };
             let value = value.or_else(|| given.next()).unwrap_or_default();
-            let plugins =
-                value.as_str().filter(|_| name.ends_with("-plugins")).unwrap_or_default().split(',');
-            values.extend(
-                plugins.filter(|plugin| !plugin.is_empty() && !ours.contains(plugin)).map(String::from),
-            );
+            for item in value
+                .as_str()
+                .unwrap_or_default()
+                .split(',')
+                .filter(|item| !item.is_empty() && !earlier.contains(item))
+            {
+                if values.iter().any(|ours| ours == item) {
+                    added.retain(|plugin| plugin != item);
+                } else if !name.ends_with("-plugins") {
+                    return Err(Error::new(format!(
+                        "{name} names {item}, whose settings would be lost; move them into the list of plugins, and remove the flag"
+                    )));
+                } else if generated.plugins().all(|plugin| plugin != item) {
+                    values.push(item.into());
+                }
+            }
         }
     }
     let key =
         if container["command"].is_array() && !container["args"].is_array() { "command" } else { "args" };
     list(container, key).extend(command_line(&flags).map(Value::from));
-    Ok(())
+    Ok(added)
+}
+
+/// Names `objects` in the annotations, in place of their earlier versions.
+fn refer_to(objects: &[Value; 2], metadata: &mut Value) {
+    for object in objects {
+        let [kind, name] =
+            [&object["kind"], &object["metadata"]["name"]].map(|text| text.as_str().unwrap_or_default());
+        if let Some(annotations) = metadata["annotations"].as_object_mut() {
+            annotations
+                .retain(|key, other| !key.starts_with(REFERENCE_PREFIX) || !is_version_of(object, other));
+        }
+        let key = format!("{REFERENCE_PREFIX}{}-{:.8}", kind.to_lowercase(), sha256_hex(name.as_bytes()));
+        metadata["annotations"][key] = name.into();
+    }
 }
 
 fn upsert(items: &mut Vec<Value>, item: Value) {

@@ -55,6 +55,10 @@ impl Folders {
 
 impl Plugins {
     pub fn parse(bytes: &[u8]) -> Result<Self, Error> {
+        // The program before us in a pipe has probably failed, and every plugin would be removed.
+        if yaml::documents(bytes)?.is_empty() {
+            return Err(Error::new("it is empty; for no plugins, write `enabledPlugins: []`"));
+        }
         let plugins: Self = yaml::settings(bytes)?;
         let mut seen = Vec::new();
         for name in plugins.enabled_plugins.iter().map(|plugin| &plugin.name).chain(&plugins.disabled_plugins)
@@ -135,6 +139,12 @@ impl Generated {
             object("Secret", "admission-kubeconfigs", json!(encoded)),
         ]
     }
+}
+
+/// Whether `name` is that of a generated object, but for the hash.
+pub fn is_version_of(object: &Value, name: &Value) -> bool {
+    let stem = |name: &Value| Some(name.as_str()?.rsplit_once('-')?.0.to_owned());
+    stem(name) == stem(&object["metadata"]["name"])
 }
 
 fn command_line(flags: &Flags) -> impl Iterator<Item = String> {

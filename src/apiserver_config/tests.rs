@@ -10,7 +10,7 @@ fn file_of(plugin: &str, fields: &str) -> Option<Value> {
     let generated = generate(&format!("enabledPlugins: [{{name: {plugin}, {fields}}}]")).unwrap();
     let file = generated.configs.get(&format!("{}.yaml", plugin.to_lowercase()));
     assert_eq!(generated.configs[INDEX_FILE].contains(plugin), file.is_some());
-    file.map(|text| yaml::settings(text.as_bytes()).unwrap())
+    file.map(|text| yaml::documents(text.as_bytes()).unwrap().remove(0))
 }
 
 #[test]
@@ -87,7 +87,7 @@ fn injects_into_the_right_container_once() {
         "--disable-admission-plugins=AlwaysPullImages",
     ];
     assert_eq!(containers(&once)[1]["command"], json!(expected));
-    inject(&mut deployment, None, &generate("").unwrap(), &objects).unwrap();
+    inject(&mut deployment, None, &generate("enabledPlugins: []").unwrap(), &objects).unwrap();
     assert_eq!(
         containers(&deployment)[1]["command"],
         json!([&expected[..3], &["--enable-admission-plugins=NodeRestriction"]].concat())
@@ -95,6 +95,49 @@ fn injects_into_the_right_container_once() {
 
     let error = inject(&mut deployment, Some("api"), &generated, &objects).unwrap_err();
     assert!(error.to_string().contains("choose from tunnel, kube-apiserver"), "{error}");
+}
+
+/// The API server after a run for each of `inputs`.
+fn injected(command: &str, inputs: &[&str]) -> Result<Value, Error> {
+    let container = json!({"name": "api", "command": command.split(' ').collect::<Value>()});
+    let mut deployment =
+        json!({"kind": "Deployment", "spec": {"template": {"spec": {"containers": [container]}}}});
+    for input in inputs {
+        let generated = generate(input)?;
+        inject(&mut deployment, None, &generated, &generated.objects("x", None))?;
+    }
+    Ok(deployment)
+}
+
+#[test]
+fn never_weakens_an_api_server_in_silence() {
+    let listed = "enabledPlugins: [{name: NodeRestriction}]";
+    let kept = injected("api --enable-admission-plugins=NodeRestriction", &[listed, listed, "{}"]).unwrap();
+    assert!(kept.to_string().contains("--enable-admission-plugins=NodeRestriction"), "{kept}");
+    for (command, input, cause) in [
+        ("sh -euc script", listed, "a shell script"),
+        ("api --admission-control-config-file /etc/strict.yaml", listed, "/etc/strict.yaml, whose settings"),
+        ("api", "# nothing", "it is empty"),
+    ] {
+        let error = injected(command, &[input]).unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn gardeners_collector_sees_the_current_objects_in_use() {
+    let last = "enabledPlugins: [{name: B, config: {}}]";
+    let deployment = injected("api", &["enabledPlugins: [{name: A, config: {}}]", last]).unwrap();
+    let references = |(kind, object): (&str, Value)| {
+        let name = object["metadata"]["name"].as_str().unwrap().to_owned();
+        (format!("reference.resources.gardener.cloud/{kind}-{:.8}", sha256_hex(name.as_bytes())), name)
+    };
+    let expected: Value = ["configmap", "secret"]
+        .into_iter()
+        .zip(generate(last).unwrap().objects("x", None))
+        .map(references)
+        .collect();
+    assert_eq!(deployment["spec"]["template"]["metadata"]["annotations"], expected);
 }
 
 #[test]

@@ -67,8 +67,9 @@ fn swap_in(dir: &Path, files: &[(&str, Vec<u8>)], mode: u32) -> io::Result<()> {
     let generation = format!("{GENERATION}{:016x}", fastrand::u64(..));
     let folder = dir.join(&generation);
     fs::create_dir(&folder)?;
-    // The umask has no say in any mode here.
-    fs::set_permissions(&folder, Permissions::from_mode(0o755))?;
+    // The umask has no say in any mode here. The inherited setgid bit gives the files the pod's `fsGroup`.
+    let setgid = fs::metadata(&folder)?.permissions().mode() & 0o2000;
+    fs::set_permissions(&folder, Permissions::from_mode(setgid | 0o755))?;
     for (name, contents) in files {
         let mut file =
             fs::File::options().write(true).create_new(true).mode(0o600).open(folder.join(name))?;

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::{dns_label, input, print};
 use crate::{
-    config::{BaseUrl, Config, yaml},
+    config::{BaseUrl, Config, Level, yaml},
     inject::{AgentImage, Authority, Enrolment, Injector, Preview, TokenRef, annotations},
     policy::{self, Denial, Rules, names::service_names},
 };
@@ -49,6 +49,8 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<ExitCode> {
     let injector = injector(args)?;
     let documents = input::read(&args.filename, input::MAX_MANIFESTS, yaml::documents)?;
+    // The program before us in a pipe has probably failed.
+    anyhow::ensure!(!documents.is_empty(), "the input holds no object");
     let (mut output, mut denied) = (Vec::new(), false);
     for original in objects(documents) {
         let name = original["metadata"]["name"].as_str().or(original["metadata"]["generateName"].as_str());
@@ -78,6 +80,11 @@ fn injector(args: &Args) -> Result<Injector> {
         Some(path) => input::config(Some(path))?,
         None => Config::parse(b"namePolicy: strict")?,
     };
+    if config.name_policy() == Level::Open {
+        eprintln!(
+            "warning: with this config almost any name passes; the chart's default is `namePolicy: strict`"
+        );
+    }
     let own = service_names(&args.service_name, &args.operator_namespace, &config.cluster_domain());
     let authority = Authority {
         by_name: BaseUrl::new(own[0].clone(), super::operator::DEFAULT_AUTHORITY_PORT),
@@ -108,7 +115,7 @@ fn mutate(injector: &Injector, object: &mut Value, args: &Args) -> Result<Result
         .unwrap_or(&args.namespace)
         .to_owned();
     let template = object.pointer_mut(pointer).context("the pod template is missing")?;
-    // Refuses what the API server would, such as a `yes` where a boolean belongs.
+    // Refuses a wrong type, and a `yes` whose meaning depends on the YAML version.
     yaml::typed::<k8s_openapi::api::core::v1::PodTemplateSpec>(template)?;
 
     if pod.annotation(annotations::NAME).is_some() && policy::is_exempt(&namespace, &args.operator_namespace)

@@ -218,6 +218,8 @@ impl Lifetimes {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
+
     use super::*;
 
     #[test]
@@ -226,6 +228,34 @@ mod tests {
         let Lifetimes { default, min, max } = config.lifetimes();
         assert_eq!([default, min, max].map(|lifetime| lifetime.as_secs()), [86400, 300, 86400]);
         assert_eq!((config.name_policy(), config.enrollment), (Level::Open, Enrollment::TokenSecret));
+    }
+
+    /// The field names of a struct, as serde has them.
+    fn keys<T: serde::de::DeserializeOwned>() -> &'static [&'static str] {
+        serde_aux::serde_introspection::serde_introspect::<T>()
+    }
+
+    #[test]
+    fn the_reference_lists_exactly_these_keys() {
+        let expand = |key: &&str| {
+            match *key {
+                "ca" => keys::<Ca>(),
+                "csr" => keys::<Csr>(),
+                "internalDomain" => keys::<InternalDomain>(),
+                "namespaceProtection" => keys::<NamespaceProtection>(),
+                "registration" => keys::<Registration>(),
+                "tokenCollector" => keys::<TokenCollector>(),
+                _ => &[""],
+            }
+            .iter()
+            .map(|inner| format!("{key}.{inner}").trim_end_matches('.').to_owned())
+            .collect::<Vec<_>>()
+        };
+        let rows = include_str!("../../docs/configuration.md")
+            .lines()
+            .filter_map(|row| row.strip_prefix("| `")?.split('`').next());
+        let documented: BTreeSet<_> = rows.filter(|key| !key.starts_with("--")).map(String::from).collect();
+        assert_eq!(documented, keys::<Config>().iter().flat_map(expand).collect());
     }
 
     #[test]

@@ -5,11 +5,18 @@ use serde_json::Value;
 
 use super::Error;
 
-/// Reads every document that is not empty. JSON is YAML too.
+/// Reads every document that is not empty.
 pub fn documents(bytes: &[u8]) -> Result<Vec<Value>, Error> {
     let (text, _, damaged) = encoding_rs::UTF_8.decode(bytes);
     if damaged {
         return Err(Error::new("the text is not UTF-8; save it as UTF-8"));
+    }
+    // Most JSON is YAML too, but not an escaped emoji, nor one object after another.
+    if let Ok(mut values) =
+        serde_json::Deserializer::from_str(&text).into_iter().collect::<Result<Vec<Value>, _>>()
+    {
+        values.iter_mut().for_each(read_octal_modes);
+        return Ok(values.into_iter().filter(|value| !value.is_null()).collect());
     }
     let invalid = |error: &dyn std::fmt::Display| Error::new(format!("not valid YAML: {error}"));
     let mut documents = Vec::new();
@@ -40,6 +47,7 @@ pub fn settings<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Error> {
             }
         }
     }
+    merged.retain(|_, value| value != "");
     let mut merged = Value::Object(merged);
     drop_nulls(&mut merged);
 
@@ -54,8 +62,10 @@ pub fn settings<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Error> {
     settings.map_err(|error| located(&error))
 }
 
-/// Reads a part of a manifest. An error names the field.
+/// Reads a part of a manifest, where too a key with no value counts as absent. An error names the field.
 pub fn typed<T: DeserializeOwned>(value: &Value) -> Result<T, Error> {
+    let mut value = value.clone();
+    drop_nulls(&mut value);
     serde_path_to_error::deserialize(value).map_err(|error| located(&error))
 }
 
@@ -112,7 +122,7 @@ fn read_octal_modes(value: &mut Value) {
                 match (key.as_str(), octal) {
                     ("annotations" | "labels" | "data" | "stringData", _) => {}
                     (key, Some(Ok(mode))) if key == "defaultMode" || (key == "mode" && is_item) => {
-                        *value = mode.into()
+                        *value = mode.into();
                     }
                     _ => read_octal_modes(value),
                 }
@@ -156,10 +166,16 @@ mod tests {
             b"---\n# nothing\n---\na: {x: 1, y2: 2}\n---\nb: {defaultMode: 0o644}\nc:\n",
             b"a: {<<: {<<: {x: 1}}, y2: 2}\nb: {defaultMode: 420}",
             b"{\n\t\"a\": {\"x\": 1, \"y2\": 2},\n\t\"b\": {\"defaultMode\": 420}\n}",
+            br#"{"a": {"x": 1, "y2": 2}, "c": ""} {"b": {"defaultMode": 420}}"#,
             &utf16,
         ] {
             assert_eq!(settings::<Value>(variant), settings::<Value>(clean.as_bytes()));
         }
+    }
+
+    #[test]
+    fn reads_an_emoji_as_json_escapes_it() {
+        assert_eq!(documents(br#"{"a": "\ud83d\ude00"}"#).unwrap(), [json!({"a": "\u{1f600}"})]);
     }
 
     #[test]

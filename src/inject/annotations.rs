@@ -22,9 +22,10 @@ pub const CONTAINERS: &str = "gatehouse.dev/containers";
 pub const RELOAD_PROCESS: &str = "gatehouse.dev/reload-process";
 pub const RELOAD_SIGNAL: &str = "gatehouse.dev/reload-signal";
 pub const RELOAD_URL: &str = "gatehouse.dev/reload-url";
+pub const AGENT_RESOURCES: &str = "gatehouse.dev/agent-resources";
 pub const VOLUME: &str = "gatehouse.dev/volume";
 
-pub const ALL: [&str; 18] = [
+pub const ALL: [&str; 19] = [
     NAME,
     SANS,
     DURATION,
@@ -42,6 +43,7 @@ pub const ALL: [&str; 18] = [
     RELOAD_PROCESS,
     RELOAD_SIGNAL,
     RELOAD_URL,
+    AGENT_RESOURCES,
     VOLUME,
 ];
 

@@ -90,6 +90,12 @@ fn container(
         context.run_as_group = options.owner.and_then(|owner| owner.group).or(context.run_as_group);
         context.run_as_non_root = Some(context.run_as_user != Some(0));
     }
+    for (name, amount) in &options.agent_resources {
+        let resources = container.resources.get_or_insert_default();
+        for amounts in [&mut resources.requests, &mut resources.limits] {
+            amounts.get_or_insert_default().insert(name.clone(), amount.clone());
+        }
+    }
     let env = container.env.get_or_insert_default();
     env.retain(|configured| variables.iter().all(|ours| ours.name != configured.name));
     env.extend(variables);

@@ -1,7 +1,7 @@
 //! Which certificate a pod asks for, and whether it may have it. Annotations can be edited after
 //! admission, so the authority runs this again on the live pod each time that it signs.
 
-use std::time::Duration;
+use std::{net::IpAddr, time::Duration};
 
 use super::{
     annotations::{self, Reader},
@@ -26,22 +26,26 @@ pub struct Identity {
 }
 
 impl Identity {
-    /// `None` for a pod that asks for no certificate.
+    /// Of a pod that the API server has stored. `None` if it asks for no certificate.
     pub fn of(pod: &Pod, namespace: &str, rules: &Rules) -> Result<Option<Self>, Denial> {
         let mut reader = Reader::new(pod);
-        let identity = Self::read(&mut reader, namespace, rules);
+        let identity = Self::read(&mut reader, namespace, &pod.addresses(), rules);
         reader.finish().map(|()| identity)
     }
 
-    pub(super) fn read(reader: &mut Reader<'_>, namespace: &str, rules: &Rules) -> Option<Self> {
+    pub(super) fn read(
+        reader: &mut Reader<'_>,
+        namespace: &str,
+        addresses: &[IpAddr],
+        rules: &Rules,
+    ) -> Option<Self> {
         let pod = reader.pod;
         let template = pod.annotation(annotations::NAME)?;
-        let addresses = pod.addresses();
         let claimant = Claimant {
             namespace,
             service_account: Some(pod.service_account()),
             // On the host's network they are the node's, which every such pod there shares.
-            addresses: if pod.is_on_host_network() { &[] } else { &addresses },
+            addresses: if pod.is_on_host_network() { &[] } else { addresses },
         };
         let permitted = |text: &str| {
             let name = text.parse::<Name>().map_err(|error| error.to_string())?;
@@ -58,6 +62,12 @@ impl Identity {
         let mut wanted: Vec<_> =
             listed.iter().filter(|&&item| item != POD_IPS).map(|item| expand(item, pod, namespace)).collect();
         let wants_addresses = listed.contains(&POD_IPS);
+        if wants_addresses && pod.is_on_host_network() && !rules.names.allows_some_address(namespace) {
+            reader.reject(
+                annotations::SANS,
+                "with `hostNetwork` the addresses are the node's; grant its network in `allowedNames`",
+            );
+        }
         wanted.extend(addresses.iter().filter(|_| wants_addresses).map(|ip| Ok(ip.to_string())));
         if reader.flag(annotations::SPIFFE) {
             wanted.push(Ok(rules.names.spiffe_id(namespace, pod.service_account())));

@@ -6,6 +6,7 @@
 
 pub mod annotations;
 mod containers;
+mod fit;
 mod identity;
 mod options;
 mod patch;
@@ -19,7 +20,7 @@ use std::sync::Arc;
 
 pub use identity::Identity;
 use k8s_openapi::api::core::v1::{LocalObjectReference, Volume, VolumeMount};
-pub use pod::Pod;
+pub use pod::{Container, Pod};
 pub use template::AgentImage;
 pub use workload::Preview;
 
@@ -100,9 +101,7 @@ impl Injector {
                 "autocert's images need a token Secret; remove `image` from `bootstrapper` and `renewer`",
             ));
         }
-        if injector.bootstrapper.container.name == injector.renewer.container.name {
-            return Err(config::Error::at("renewer.name", "it is the bootstrapper's name too"));
-        }
+        template::check(&injector.bootstrapper, &injector.renewer, &injector.volume)?;
         Ok(injector)
     }
 
@@ -117,9 +116,10 @@ impl Injector {
             return Ok(None);
         }
         let mut reader = Reader::new(pod);
-        let identity = Identity::read(&mut reader, namespace, &self.rules);
+        // At admission the status is still whatever the author wrote, so the pod has no address.
+        let identity = Identity::read(&mut reader, namespace, &[], &self.rules);
         let options = Options::read(&mut reader);
-        self.check_fit(&mut reader, identity.as_ref(), &options);
+        fit::check(self, &mut reader, identity.as_ref(), &options);
         reader.finish()?;
         Ok(identity.map(|identity| Injection {
             injector: self,
@@ -133,50 +133,6 @@ impl Injector {
 
     fn uses_autocert_images(&self) -> bool {
         self.bootstrapper.is_autocert || self.renewer.is_autocert
-    }
-
-    /// Refuses what is well-formed but could not work in this pod or with these templates.
-    fn check_fit(&self, reader: &mut Reader<'_>, identity: Option<&Identity>, options: &Options<'_>) {
-        use annotations::{FORMATS, KEY_TYPE, NAME, RELOAD_PROCESS, RELOAD_URL};
-
-        let pod = reader.pod;
-        if pod.spec.os.as_ref().is_some_and(|os| os.name == "windows") {
-            reader.reject(NAME, "the agent runs on Linux only; remove the annotation from this Windows pod");
-        }
-        if self.uses_autocert_images() {
-            let why = "it needs Gatehouse's agent, and the config's templates name autocert's images";
-            for key in [KEY_TYPE, FORMATS, RELOAD_PROCESS, RELOAD_URL]
-                .into_iter()
-                .filter(|key| pod.annotation(key).is_some())
-            {
-                reader.reject(key, why);
-            }
-            if identity.is_some_and(|identity| identity.is_per_pod) {
-                reader.reject(NAME, format!("a name has a placeholder; {why}"));
-            }
-        }
-        if options.reload_process.is_some() {
-            if pod.spec.share_process_namespace != Some(true) {
-                reader.reject(
-                    RELOAD_PROCESS,
-                    "the agent can't see the process; set `shareProcessNamespace: true` on the pod",
-                );
-            }
-            let agent = containers::effective_user(&self.renewer, pod, options);
-            let user = |app: &pod::Container| {
-                app.security_context.as_ref().and_then(|context| context.run_as_user).or(pod.run_as_user())
-            };
-            if !pod.all_containers().any(|app| !app.has_env(env::CA_URL) && user(app) == Some(agent)) {
-                let fix = format!(
-                    "set `runAsUser` on the pod, or on the app's container with the same user in {}",
-                    annotations::OWNER
-                );
-                reader.reject(
-                    RELOAD_PROCESS,
-                    format!("the agent runs as user {agent} and can only signal the same user; {fix}"),
-                );
-            }
-        }
     }
 }
 
@@ -290,8 +246,9 @@ impl Injection<'_> {
             ("containers", &spec.containers),
         ] {
             for (index, container) in containers.iter().enumerate() {
-                let is_free =
-                    container.mounts().all(|existing| existing.name != volume && !existing.is_at(folder));
+                // On a second pass, the agent is among the containers.
+                let has_it = |mount: &pod::Mount| Some(mount.name.as_str()) == self.existing_volume;
+                let is_free = container.mounts().all(|mount| !has_it(mount) && !mount.is_at(folder));
                 if is_free && self.options.mounts_into(&container.name) {
                     patch.extend(
                         &format!("/spec/{list}/{index}/volumeMounts"),

@@ -1,5 +1,9 @@
 //! How a pod wants its certificate delivered: where, in which form, as whom, and who is told.
 
+use std::collections::BTreeMap;
+
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+
 use super::annotations::{self, Reader};
 use crate::{
     config::delivery::{self, Format, LoopbackUrl, Signal},
@@ -22,6 +26,8 @@ pub struct Options<'a> {
     pub reload_process: Option<&'a str>,
     pub reload_signal: Option<Signal>,
     pub reload_url: Option<LoopbackUrl>,
+    /// Each is both request and limit, which suits any LimitRange ratio and keeps a pod Guaranteed.
+    pub agent_resources: BTreeMap<String, Quantity>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -33,6 +39,7 @@ pub struct Owner {
 impl<'a> Options<'a> {
     pub fn read(reader: &mut Reader<'a>) -> Self {
         let formats = reader.list(annotations::FORMATS).map(delivery::choose).collect::<Result<_, _>>();
+        let resources = reader.list(annotations::AGENT_RESOURCES).map(resource).collect::<Result<_, _>>();
         let options = Self {
             init_first: reader.flag(annotations::INIT_FIRST),
             bootstrapper_only: reader.flag(annotations::BOOTSTRAPPER_ONLY),
@@ -46,6 +53,7 @@ impl<'a> Options<'a> {
             reload_process: reader.parse(annotations::RELOAD_PROCESS, process),
             reload_signal: reader.parse(annotations::RELOAD_SIGNAL, delivery::choose),
             reload_url: reader.parse(annotations::RELOAD_URL, str::parse),
+            agent_resources: reader.parse(annotations::AGENT_RESOURCES, |_| resources).unwrap_or_default(),
         };
         options.check_combination(reader);
         options
@@ -93,6 +101,20 @@ fn owner(text: &str) -> Result<Owner, &'static str> {
     };
     let (user, group) = text.split_once(':').map_or((text, None), |(user, group)| (user, Some(group)));
     Ok(Owner { user: id(user)?, group: group.map(id).transpose()? })
+}
+
+fn resource(text: &str) -> Result<(String, Quantity), &'static str> {
+    let (name, amount) =
+        text.split_once('=').map(|(name, amount)| (name.trim(), amount.trim())).unwrap_or_default();
+    let (number, unit) = amount.split_at(amount.find(char::is_alphabetic).unwrap_or(amount.len()));
+    match (name, unit) {
+        ("cpu", "" | "m") | ("memory", "M" | "Mi" | "G" | "Gi")
+            if number.parse().is_ok_and(|number: f64| number > 0.0) =>
+        {
+            Ok((name.into(), Quantity(amount.into())))
+        }
+        _ => Err("write amounts such as `cpu=100m, memory=64Mi`"),
+    }
 }
 
 fn mount_path(text: &str) -> Result<&str, &'static str> {

@@ -139,9 +139,7 @@ impl Pod {
 
     /// Only our own renewer fetches new roots.
     pub fn follows_roots(&self) -> bool {
-        let renews = |container: &Container| container.restart_policy.as_deref() == Some("Always");
-        self.all_containers()
-            .any(|container| renews(container) && container.mounts().any(|mount| mount.is_at(ENROLMENT_DIR)))
+        self.all_containers().any(|container| container.is_sidecar() && container.is_agent())
     }
 
     pub fn has_finished(&self) -> bool {
@@ -152,6 +150,15 @@ impl Pod {
 impl Container {
     pub fn mounts(&self) -> impl Iterator<Item = &Mount> {
         self.volume_mounts.iter().flatten()
+    }
+
+    pub fn is_sidecar(&self) -> bool {
+        self.restart_policy.as_deref() == Some("Always")
+    }
+
+    /// Whether it runs Gatehouse's agent.
+    pub fn is_agent(&self) -> bool {
+        self.mounts().any(|mount| mount.is_at(ENROLMENT_DIR))
     }
 
     pub fn has_env(&self, name: &str) -> bool {

@@ -9,7 +9,10 @@ use k8s_openapi::{
     apimachinery::pkg::api::resource::Quantity,
 };
 
-use crate::wellknown::{AUDIENCE, BUNDLE_CONFIG_MAP, CERTS_DIR, TOKEN_KEY};
+use crate::{
+    config::Error,
+    wellknown::{AUDIENCE, BUNDLE_CONFIG_MAP, CERTS_DIR, TOKEN_KEY, is_dns_label},
+};
 
 /// The image that runs `gatehouse agent`.
 #[derive(Clone, Debug)]
@@ -39,10 +42,8 @@ impl Template {
         let mount =
             mount.unwrap_or_else(|| VolumeMount { mount_path: CERTS_DIR.into(), ..VolumeMount::default() });
 
-        let repository =
-            container.image.as_deref().and_then(|image| image.rsplit('/').next()).unwrap_or_default();
-        let is_autocert =
-            ["autocert-bootstrapper", "autocert-renewer"].iter().any(|name| repository.starts_with(name));
+        container.image.take_if(|image| image.is_empty());
+        let is_autocert = runs_autocert(&container);
         if !is_autocert {
             if container.image.is_none() {
                 container.image = Some(image.name.clone());
@@ -55,6 +56,51 @@ impl Template {
         }
         Self { container, mount, is_autocert }
     }
+}
+
+/// A mirror may have renamed autocert's images, so its container names count too.
+fn runs_autocert(container: &Container) -> bool {
+    let Some(repository) = container.image.as_deref().and_then(|image| image.rsplit('/').next()) else {
+        return false;
+    };
+    let is_named = |name: &str| repository.starts_with(name) || container.name == name;
+    !repository.starts_with("gatehouse")
+        && ["autocert-bootstrapper", "autocert-renewer"].into_iter().any(is_named)
+}
+
+/// Finds at start what would otherwise break every annotated pod.
+pub fn check(bootstrapper: &Template, renewer: &Template, volume: &Volume) -> Result<(), Error> {
+    let (first, second) = (&bootstrapper.container, &renewer.container);
+    for (key, name) in [
+        ("bootstrapper.name", &first.name),
+        ("renewer.name", &second.name),
+        ("certsVolume.name", &volume.name),
+    ] {
+        if !is_dns_label(name) {
+            return Err(Error::at(
+                key,
+                format!("`{name}` is not a name of lower-case letters, digits and `-`"),
+            ));
+        }
+    }
+    if first.name == second.name {
+        return Err(Error::at("renewer.name", "it is the bootstrapper's name too"));
+    }
+    let probes = [&first.liveness_probe, &first.readiness_probe, &first.startup_probe];
+    if first.lifecycle.is_some() || probes.into_iter().any(Option::is_some) {
+        return Err(Error::at(
+            "bootstrapper",
+            "an init container can have no probe and no `lifecycle`; remove it",
+        ));
+    }
+    let user = |container: &Container| container.security_context.as_ref()?.run_as_user;
+    if !bootstrapper.is_autocert && user(first) != user(second) {
+        return Err(Error::at(
+            "renewer.securityContext.runAsUser",
+            "the renewer replaces the bootstrapper's files; give both templates the same user",
+        ));
+    }
+    Ok(())
 }
 
 pub fn certs_volume(configured: Option<&Volume>) -> Volume {

@@ -7,13 +7,17 @@ use crate::{config::yaml, properties::seeded};
 const AUTOCERT: &str = include_str!("../../examples/autocert-config.yaml");
 
 fn injector(config: &str) -> Injector {
+    try_injector(config).unwrap()
+}
+
+fn try_injector(config: &str) -> Result<Injector, config::Error> {
     let config = Config::parse(config.as_bytes()).unwrap();
     let authority = Authority {
         by_name: "https://ca:9000".parse().unwrap(),
         by_address: "https://10.96.0.9:9000".parse().ok(),
     };
     let image = AgentImage { name: "gatehouse".into(), pull_policy: None };
-    Injector::new(&config, Arc::new(Rules::new(&config, Vec::new())), &image, authority).unwrap()
+    Injector::new(&config, Arc::new(Rules::new(&config, Vec::new())), &image, authority)
 }
 
 fn pod(annotations: &[(&str, &str)]) -> Value {
@@ -156,6 +160,8 @@ fn a_bad_annotation_is_named_with_its_value_and_the_fix() {
         (annotations::KEY_TYPE, "dsa", "`rsa-2048`"),
         (annotations::FORMATS, "jks", "`pkcs12`"),
         (annotations::MOUNT_PATH, "tls", "absolute path"),
+        (annotations::MOUNT_PATH, "/run/secrets/", "inside the certificate's folder"),
+        (annotations::AGENT_RESOURCES, "memory=64m", "`cpu=100m, memory=64Mi`"),
         (annotations::CONTAINERS, "ap", "choose from app"),
         (annotations::RELOAD_URL, "http://example.com/", "on loopback"),
         (annotations::RELOAD_SIGNAL, "HUP", "name the process"),
@@ -164,6 +170,68 @@ fn a_bad_annotation_is_named_with_its_value_and_the_fix() {
     ] {
         let message = admit(&injector(""), &pod(&[(key, value)])).unwrap_err().message;
         assert!(message.contains(&format!("{key}=\"{value:.100}")) && message.contains(fix), "{message}");
+    }
+}
+
+#[test]
+fn an_address_in_the_authors_status_is_not_the_pods_own() {
+    let mut pod = pod(&[(annotations::SANS, "10.9.9.9")]);
+    pod["status"] = json!({"podIPs": [{"ip": "10.9.9.9"}]});
+    let denial = admit(&injector("namePolicy: strict"), &pod).unwrap_err();
+    assert!(denial.message.contains("`10.9.9.9` is not a name of namespace"), "{denial}");
+}
+
+#[test]
+fn a_nodes_addresses_need_a_grant() {
+    let mut pod = pod(&[(annotations::SANS, "{podIPs}")]);
+    pod["spec"]["hostNetwork"] = true.into();
+    assert!(admit(&injector("namePolicy: strict"), &pod).unwrap_err().message.contains("grant its network"));
+    admit(&injector("{namePolicy: strict, allowedNames: {shop: [10.0.0.0/8]}}"), &pod).unwrap();
+}
+
+#[test]
+fn a_signal_needs_a_running_container_of_the_agents_user() {
+    let mut pod = pod(&[(annotations::RELOAD_PROCESS, "nginx")]);
+    pod["spec"] = json!({
+        "shareProcessNamespace": true,
+        "securityContext": {"runAsUser": 1000},
+        "initContainers": [{"name": "setup"}],
+        "containers": [{"name": "app", "securityContext": {"runAsUser": 101}, "env": [{"name": "STEP_CA_URL"}]}],
+    });
+    assert!(admit(&injector(""), &pod).unwrap_err().message.contains("the same user"));
+    pod["spec"]["containers"][0]["securityContext"] = Value::Null;
+    admit(&injector(""), &pod).unwrap();
+}
+
+#[test]
+fn a_container_that_mounts_the_volume_itself_gets_the_usual_mount_too() {
+    let mut pod = pod(&[]);
+    pod["spec"]["containers"][0]["volumeMounts"] = json!([{"name": "certs", "mountPath": "/etc/tls"}]);
+    assert_eq!(
+        admit(&injector(AUTOCERT), &pod).unwrap()["spec"]["containers"][0]["volumeMounts"][1]["mountPath"],
+        CERTS_DIR
+    );
+}
+
+#[test]
+fn autocerts_images_are_known_under_a_mirrors_name() {
+    let is_autocert = |image| {
+        injector(&format!("renewer: {{name: autocert-renewer, image: '{image}'}}")).renewer.is_autocert
+    };
+    assert_eq!(["mirror/step-renewer:1", "mirror/gatehouse:1", ""].map(is_autocert), [true, false, false]);
+}
+
+#[test]
+fn a_template_that_would_break_every_pod_is_a_config_error() {
+    for (config, cause) in [
+        ("renewer: {name: Bad_Name}", "`renewer.name`: `Bad_Name`"),
+        ("certsVolume: {name: Bad_Name}", "`certsVolume.name`: `Bad_Name`"),
+        ("renewer: {name: gatehouse-bootstrapper}", "the bootstrapper's name too"),
+        ("bootstrapper: {livenessProbe: {periodSeconds: 1}}", "no probe"),
+        ("renewer: {securityContext: {runAsUser: 7}}", "the same user"),
+    ] {
+        let error = try_injector(config).unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
     }
 }
 

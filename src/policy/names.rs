@@ -83,12 +83,18 @@ impl Policy {
         Ok(())
     }
 
+    /// Whether `namespace` may have any address that is not its pod's own.
+    pub fn allows_some_address(&self, namespace: &str) -> bool {
+        let is_address = |grant: &Grant| matches!(grant, Grant::Network(_) | Grant::Exact(Name::Ip(_)));
+        self.level != Level::Strict || self.grants_of(namespace).any(is_address)
+    }
+
     fn is_granted(&self, name: &Name, namespace: &str) -> bool {
-        [namespace, "*"]
-            .iter()
-            .filter_map(|key| self.grants.get(*key))
-            .flatten()
-            .any(|grant| grant.allows(name))
+        self.grants_of(namespace).any(|grant| grant.allows(name))
+    }
+
+    fn grants_of(&self, namespace: &str) -> impl Iterator<Item = &Grant> {
+        [namespace, "*"].into_iter().filter_map(|key| self.grants.get(key)).flatten()
     }
 
     fn is_own(&self, name: &Name, claimant: &Claimant<'_>) -> bool {

@@ -11,17 +11,18 @@ use super::{
     review::{Allowed, Operation, Request, Verdict},
 };
 use crate::{
-    cluster,
+    cluster::{self, namespaces},
     inject::{Enrolment, Pod, TokenRef},
     issuer::Issuer,
     pki::Subject,
-    policy::Denial,
+    policy::{self, Denial},
     token::{Claims, SecretRef},
     wellknown::{TOKEN_EXPIRY_ANNOTATION, TOKEN_KEY, TOKEN_LABEL},
 };
 
 pub async fn admit(webhooks: &Webhooks, request: &Request<'_>) -> Verdict {
-    if !request.is_for("Pod") || request.operation != Operation::Create {
+    let is_exempt = policy::is_exempt(&request.namespace, &webhooks.own_namespace);
+    if !request.is_for("Pod") || request.operation != Operation::Create || is_exempt {
         return Ok(Allowed::default());
     }
     let pod: Pod = request.object()?;
@@ -60,6 +61,14 @@ async fn store_token(
     request: &Request<'_>,
     subject: &Subject,
 ) -> Result<TokenRef, String> {
+    // A review can be forged, and step-ca redeems its tokens without a look at the cluster.
+    if issuer.token_keys().is_none()
+        && !namespaces::is_enabled(&webhooks.client, &request.namespace)
+            .await
+            .map_err(|error| error.to_string())?
+    {
+        return Err(policy::not_enabled(&request.namespace));
+    }
     let (reference, now) = (TokenRef::new(subject, &request.uid), Timestamp::now());
     let claims = Claims {
         secret: Some(SecretRef { namespace: request.namespace.clone(), name: reference.secret.clone() }),

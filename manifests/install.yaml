@@ -101,16 +101,16 @@ rules:
     resources: [endpointslices]
     resourceNames: [kubernetes]
     verbs: [get]
-  # To register and repair the pod mutator.
+  # To register and repair the pod mutator. Where owner references are enforced, setting one takes `delete`.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations]
     resourceNames: [gatehouse-mutating]
-    verbs: [get, list, watch, create, patch, update]
+    verbs: [get, list, watch, create, patch, update, delete]
   # To register and repair the validators.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [validatingwebhookconfigurations]
     resourceNames: [gatehouse-validating]
-    verbs: [get, list, watch, create, patch, update]
+    verbs: [get, list, watch, create, patch, update, delete]
   # To remove the namespace protector when protection is turned off.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [validatingwebhookconfigurations]
@@ -448,10 +448,10 @@ spec:
         Gatehouse may update only Secrets that have and keep the label quarks.cloudfoundry.org/secret-kind=generated, or its own (gatehouse-ca and gatehouse-webhook-tls in namespace gatehouse).
     - expression: >-
         !variables.secret || request.operation != "DELETE" ||
-        variables.own || variables.token || oldObject.metadata.name.endsWith("-csr-private-key")
+        variables.token || oldObject.metadata.name.endsWith("-csr-private-key")
       reason: Forbidden
       message: >-
-        Gatehouse may delete only Secrets labelled autocert.step.sm/token=true or named *-csr-private-key, or its own (gatehouse-ca and gatehouse-webhook-tls in namespace gatehouse).
+        Gatehouse may delete only Secrets labelled autocert.step.sm/token=true or named *-csr-private-key.
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -76,6 +76,9 @@ async fn live_pod(authority: &Authority, proof: &Proof) -> Result<(Pod, Holder),
     if pod.has_finished() {
         return Err(Refusal::unauthorized(format!("pod {holder} has finished")));
     }
+    if policy::is_exempt(namespace, &authority.own_namespace) {
+        return Err(Refusal::forbidden(policy::exempt(namespace)));
+    }
     if !enabled? {
         return Err(Refusal::forbidden(policy::not_enabled(namespace)));
     }

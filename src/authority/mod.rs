@@ -28,16 +28,18 @@ pub struct Authority {
     client: Client,
     issuer: issuer::Live,
     rules: Arc<Rules>,
+    own_namespace: String,
     enrolments: Semaphore,
     token_reviews: Semaphore,
 }
 
 impl Authority {
-    pub fn new(client: Client, issuer: issuer::Live, rules: Arc<Rules>) -> Self {
+    pub fn new(client: Client, issuer: issuer::Live, rules: Arc<Rules>, own_namespace: String) -> Self {
         Self {
             client,
             issuer,
             rules,
+            own_namespace,
             enrolments: Semaphore::new(MAX_ENROLMENTS),
             token_reviews: Semaphore::new(MAX_TOKEN_REVIEWS),
         }

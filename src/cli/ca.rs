@@ -33,6 +33,11 @@ pub enum Command {
 pub async fn run(command: Command) -> Result<()> {
     let (Command::Rotate(target) | Command::Init(target)) = &command;
     let installed = target.connect().await?;
+    ensure!(
+        installed.exists().await?,
+        "there is no installation {}; check --namespace and --service-name",
+        installed.installation
+    );
     let config = installed.config().await?;
     ensure_managed(&config)?;
     let store = CaStore::new(
@@ -52,7 +57,7 @@ pub async fn run(command: Command) -> Result<()> {
                 "Created a new root in {store}. Restart the pods that have no Gatehouse renewer.\n"
             ))?)
         }
-        (Command::Rotate(_), None) => bail!("{store} does not exist; check --namespace and --service-name"),
+        (Command::Rotate(_), None) => bail!("{store} does not exist; restore it from a backup"),
         (Command::Rotate(_), Some(before)) => {
             print(match store.update(|ca| Ok(schedule.take(Step::Begin, ca, Timestamp::now())?)).await? {
                 Some(ca) => format!("Rotation started: {}.\n", rotation::describe(&ca.stage)),
@@ -63,7 +68,8 @@ pub async fn run(command: Command) -> Result<()> {
                 "No pod needs a restart.\n".into()
             } else {
                 format!(
-                    "These pods won't learn of the new root. Restart them before it starts to sign:\n  {}\n",
+                    "These pods won't learn of the new root. Restart those with Gatehouse's bootstrapper before it \
+                     starts to sign, and those with autocert's once it does:\n  {}\n",
                     pods.join("\n  ")
                 )
             })?)

@@ -3,7 +3,7 @@
 use std::{path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result};
-use k8s_openapi::api::core::v1::ConfigMap;
+use k8s_openapi::api::{coordination::v1::Lease, core::v1::ConfigMap};
 use kube::{
     Api, Client,
     config::{KubeConfigOptions, Kubeconfig},
@@ -71,11 +71,20 @@ impl Target {
 }
 
 impl Installed {
+    /// Whether the chart is installed there, or an operator has ever run there.
+    pub async fn exists(&self) -> cluster::Result<bool> {
+        let (client, Installation { namespace, name }) = (&self.client, &self.installation);
+        Ok(Api::<ConfigMap>::namespaced(client.clone(), namespace).get_metadata_opt(name).await?.is_some()
+            || Api::<Lease>::namespaced(client.clone(), namespace).get_metadata_opt(name).await?.is_some())
+    }
+
     /// The config that the chart installed, or the defaults if there is none.
     pub async fn config(&self) -> Result<Config> {
         let Installation { namespace, name } = &self.installation;
-        let map =
-            cluster::found(Api::<ConfigMap>::namespaced(self.client.clone(), namespace).get(name).await)?;
+        let map = Api::<ConfigMap>::namespaced(self.client.clone(), namespace)
+            .get_opt(name)
+            .await
+            .map_err(cluster::Error::from)?;
         let text = map.and_then(|map| map.data?.remove("config.yaml")).unwrap_or_default();
         Config::parse(text.as_bytes()).with_context(|| format!("ConfigMap {}", self.installation))
     }

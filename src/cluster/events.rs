@@ -1,6 +1,10 @@
 //! Tells people what they should know, in the log and as a Kubernetes Event.
 
-use std::sync::{Arc, Mutex};
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, PoisonError},
+    time::{Duration, Instant},
+};
 
 use jiff::Timestamp;
 use k8s_openapi::{
@@ -15,6 +19,8 @@ use crate::wellknown::Installation;
 
 /// The API server refuses a longer note.
 const MAX_NOTE: usize = 1024;
+/// A retry loop repeats itself, and one Event in this time is enough.
+const QUIET: Duration = Duration::from_mins(10);
 
 /// kube's recorder would fold Events with one reason into the first, and lose the later notes.
 #[derive(Clone)]
@@ -22,8 +28,7 @@ pub struct Events {
     client: Client,
     instance: String,
     regarding: ObjectReference,
-    /// A retry loop repeats itself, and one Event is enough.
-    last_warning: Arc<Mutex<String>>,
+    recent_warnings: Arc<Mutex<HashMap<String, Instant>>>,
 }
 
 impl Events {
@@ -36,7 +41,7 @@ impl Events {
             name: Some(installation.name.clone()),
             ..ObjectReference::default()
         };
-        Self { client, instance: format!("{instance:.128}"), regarding, last_warning: Arc::default() }
+        Self { client, instance: format!("{instance:.128}"), regarding, recent_warnings: Arc::default() }
     }
 
     pub fn about(&self, regarding: ObjectReference) -> Self {
@@ -51,12 +56,15 @@ impl Events {
     pub async fn warning(&self, reason: &str, note: &str) {
         warn!(reason, object = self.regarding.name, "{note}");
         let key = format!("{:?} {note}", self.regarding.uid);
-        if self.last_warning.lock().is_ok_and(|mut last| std::mem::replace(&mut *last, key.clone()) != key) {
-            self.publish("Warning", reason, note).await;
+        let recent = || self.recent_warnings.lock().unwrap_or_else(PoisonError::into_inner);
+        recent().retain(|_, published| published.elapsed() < QUIET);
+        if !recent().contains_key(&key) && self.publish("Warning", reason, note).await {
+            recent().insert(key, Instant::now());
         }
     }
 
-    async fn publish(&self, type_: &str, reason: &str, note: &str) {
+    /// Returns whether the Event was recorded.
+    async fn publish(&self, type_: &str, reason: &str, note: &str) -> bool {
         let event = Event {
             metadata: ObjectMeta { generate_name: Some("gatehouse-".into()), ..ObjectMeta::default() },
             type_: Some(type_.into()),
@@ -71,8 +79,7 @@ impl Events {
         };
         let api =
             Api::namespaced(self.client.clone(), self.regarding.namespace.as_deref().unwrap_or("default"));
-        if let Err(error) = api.create(&PostParams::default(), &event).await {
-            debug!("the Event was not recorded: {}", Error::from(error));
-        }
+        let created = api.create(&PostParams::default(), &event).await;
+        created.map_err(|error| debug!("the Event was not recorded: {}", Error::from(error))).is_ok()
     }
 }

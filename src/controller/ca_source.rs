@@ -47,7 +47,8 @@ impl Source {
                 if let Some((namespace, _)) = namespaces::bundles(client).await?.pop_first() {
                     return Err(Error::Unavailable(format!(
                         "the workload CA is lost: {store} is gone, but trust bundles exist (in namespace `{namespace}`, for one). \
-                         Restore the Secret from a backup, or run `gatehouse ca init` to start a new root"
+                         Restore the Secret from a backup, or run `gatehouse ca init` to start a new root. \
+                         If the bundles are those of another Gatehouse, use that one: a cluster can have only one"
                     )));
                 }
                 schedule
@@ -70,7 +71,7 @@ impl Source {
                 Some(Err(error)) => {
                     self.events
                         .warning("CAUnusable", &format!("{error}. The last sound CA stays in use"))
-                        .await
+                        .await;
                 }
                 None => {
                     let last = live.borrow().clone();
@@ -119,7 +120,7 @@ impl Source {
                 Err(error) => {
                     self.events
                         .warning("CAMissing", &format!("{store} was deleted, and can't be restored: {error}"))
-                        .await
+                        .await;
                 }
             }
             tokio::time::sleep(RETRY).await;

@@ -34,7 +34,7 @@ fn log_watch_error(what: &str, error: watcher::Error) {
     use watcher::Error::{InitialListFailed, WatchFailed, WatchStartFailed};
     match error {
         InitialListFailed(error) | WatchStartFailed(error) | WatchFailed(error) => {
-            warn!("can't watch {what}: {}", Error::from(error))
+            warn!("can't watch {what}: {}", Error::from(error));
         }
         // An expired watch is routine: the watcher lists again.
         watcher::Error::WatchError(status) if status.code == 410 => debug!("the watch of {what} has expired"),

@@ -22,6 +22,7 @@ use crate::{
         webhooks::{Blueprint, Configuration, Slot},
     },
     telemetry::metrics,
+    wellknown::Installation,
 };
 
 /// Watches do the work; this notices what they can't, such as a rollback.
@@ -43,15 +44,7 @@ pub struct Registrar {
 impl Registrar {
     /// One pass over all configurations. Returns those that it wrote.
     pub async fn reconcile(&self) -> Result<Vec<Slot>> {
-        // A newer rollout stamps the first one before it touches the others. Reading in the
-        // opposite order, we can't see its changes and miss its stamp.
-        let mut live = Vec::new();
-        for slot in Slot::ALL.into_iter().rev() {
-            live.insert(0, (slot, self.handle(slot).get().await?));
-        }
-        for configuration in live.iter().filter_map(|(_, live)| live.as_ref()) {
-            self.check_not_anothers(configuration).await?;
-        }
+        let live = read_own(&self.client, &self.blueprint.installation).await?;
         let rollout = self.rollout().await?;
         let in_charge =
             registration::is_in_charge(rollout.as_ref(), live.first().and_then(|(_, live)| live.as_ref()));
@@ -96,22 +89,43 @@ impl Registrar {
         let mut changes = stream::select_all(watches).ready_chunks(64);
         let mut roots = self.roots.clone();
         loop {
-            let pause = match self.reconcile().await {
-                Ok(written) => {
-                    self.report(&written).await;
-                    RESYNC
-                }
-                Err(error) if error.is_conflict() => Duration::ZERO,
-                Err(error) => {
-                    self.events.warning("RegistrationFailed", &error.to_string()).await;
-                    RETRY
-                }
-            };
+            let pause = self.repair().await;
             tokio::time::sleep(BREATHER).await;
             tokio::select! {
                 Some(_) = changes.next() => {}
                 Ok(()) = roots.changed() => {}
                 () = tokio::time::sleep(pause) => {}
+            }
+        }
+    }
+
+    /// A leader of an outdated rollout has given way, and a stalled rollout may never replace it.
+    /// So while the leader is of another rollout, this replica does the repairs.
+    pub async fn stand_in(&self) -> Infallible {
+        let rollout_of = |pod: &str| pod.rsplit_once('-').map(|(replica_set, _)| replica_set.to_owned());
+        let Some(own) = self.pod_name.as_deref().and_then(rollout_of) else {
+            return std::future::pending().await;
+        };
+        loop {
+            tokio::time::sleep(RETRY).await;
+            let leader = lease::live_leader(&self.client, &self.blueprint.installation).await.ok().flatten();
+            if leader.as_deref().and_then(rollout_of).is_some_and(|leaders| leaders != own) {
+                self.repair().await;
+            }
+        }
+    }
+
+    /// Returns how long the next pass can wait.
+    async fn repair(&self) -> Duration {
+        match self.reconcile().await {
+            Ok(written) => {
+                self.report(&written).await;
+                RESYNC
+            }
+            Err(error) if error.is_conflict() => Duration::ZERO,
+            Err(error) => {
+                self.events.warning("RegistrationFailed", &error.to_string()).await;
+                RETRY
             }
         }
     }
@@ -142,21 +156,6 @@ impl Registrar {
         }
     }
 
-    async fn check_not_anothers(&self, live: &Configuration) -> Result<()> {
-        let Some(other) = live.installation().filter(|other| *other != self.blueprint.installation) else {
-            return Ok(());
-        };
-        match lease::live_leader(&self.client, &other).await {
-            Ok(Some(_)) => Err(Error::Unusable(format!(
-                "{} belongs to the running Gatehouse installation {other}; uninstall that one, or give this one another name",
-                live.metadata.name.as_deref().unwrap_or_default()
-            ))),
-            // We may read only Leases of our own name, and no other installation uses these names.
-            Ok(None) | Err(Error::Refused { code: 403, .. }) => Ok(()),
-            Err(error) => Err(error),
-        }
-    }
-
     /// A rollback reuses the old ReplicaSet, but gives it the Deployment's newest revision.
     async fn rollout(&self) -> Result<Option<Rollout>> {
         let Some(pod) = &self.pod_name else { return Ok(None) };
@@ -177,6 +176,36 @@ impl Registrar {
             is_current: revision(&own.metadata) >= revision(&deployment.metadata),
         }))
     }
+}
+
+/// The configurations as they are, or an error if one belongs to another running installation.
+pub async fn read_own(
+    client: &Client,
+    installation: &Installation,
+) -> Result<Vec<(Slot, Option<Configuration>)>> {
+    // A newer rollout stamps the first one before it touches the others. Reading in the
+    // opposite order, we can't see its changes and miss its stamp.
+    let mut found = Vec::new();
+    for slot in Slot::ALL.into_iter().rev() {
+        let live = Handle::new(client, installation, slot).get().await?;
+        if let Some(other) =
+            live.as_ref().and_then(Configuration::installation).filter(|other| other != installation)
+        {
+            match lease::live_leader(client, &other).await {
+                Ok(Some(_)) => {
+                    return Err(Error::Unusable(format!(
+                        "{} belongs to the running Gatehouse installation {other}; a cluster needs only one, so use or uninstall that",
+                        slot.name(installation)
+                    )));
+                }
+                // We may read only Leases of our own name, and no other installation uses these names.
+                Ok(None) | Err(Error::Refused { code: 403, .. }) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        found.insert(0, (slot, live));
+    }
+    Ok(found)
 }
 
 fn controller_of<'a>(object: &'a ObjectMeta, kind: &str) -> Option<&'a str> {

@@ -18,11 +18,11 @@ use kube_runtime::{
 };
 use serde_json::json;
 use tokio_stream::wrappers::WatchStream;
-use tracing::{info, warn};
+use tracing::info;
 
 use super::{RETRY, drive};
 use crate::{
-    cluster::{self, Error, Result, namespaces},
+    cluster::{self, Result, events::Events, namespaces},
     issuer,
     pki::Cert,
     wellknown::{BUNDLE_CONFIG_MAP, BUNDLE_KEY, ENABLED_SELECTOR, FIELD_MANAGER},
@@ -33,9 +33,10 @@ type Enabled = PartialObjectMeta<Namespace>;
 struct Context {
     client: Client,
     issuer: issuer::Live,
+    events: Events,
 }
 
-pub async fn run(client: &Client, issuer: &issuer::Live) -> Infallible {
+pub async fn run(client: &Client, issuer: &issuer::Live, events: &Events) -> Infallible {
     let bundles = Api::<PartialObjectMeta<ConfigMap>>::all(client.clone());
     let results = Controller::new(
         Api::<Enabled>::all(client.clone()),
@@ -47,7 +48,11 @@ pub async fn run(client: &Client, issuer: &issuer::Live) -> Infallible {
     .reconcile_all_on(WatchStream::from_changes(issuer.clone()).map(drop))
     .with_config(controller::Config::default().concurrency(8))
     .trigger_backoff(cluster::watch_backoff())
-    .run(reconcile, retry, Arc::new(Context { client: client.clone(), issuer: issuer.clone() }));
+    .run(
+        reconcile,
+        |_, _, _| Action::requeue(RETRY),
+        Arc::new(Context { client: client.clone(), issuer: issuer.clone(), events: events.clone() }),
+    );
     drive("namespaces and trust bundles", results).await
 }
 
@@ -58,12 +63,24 @@ pub async fn has_published(client: &Client, roots: &[Cert]) -> Result<bool> {
 }
 
 async fn reconcile(namespace: Arc<Enabled>, context: Arc<Context>) -> Result<Action> {
-    let api = Api::<ConfigMap>::namespaced(context.client.clone(), &namespace.name_any());
-    let wanted = Cert::bundle(context.issuer.borrow().roots());
+    let name = namespace.name_any();
     if namespace.metadata.deletion_timestamp.is_none()
-        && api.get_opt(BUNDLE_CONFIG_MAP).await?.and_then(|bundle| bundle.data?.remove(BUNDLE_KEY)).as_ref()
-            != Some(&wanted)
+        && let Err(error) = publish(&name, &context).await
     {
+        let note = format!(
+            "can't publish the trust bundle in namespace `{name}`, which holds up any root rotation: {error}"
+        );
+        context.events.warning("TrustBundleFailed", &note).await;
+        return Err(error);
+    }
+    Ok(Action::await_change())
+}
+
+async fn publish(namespace: &str, context: &Context) -> Result<()> {
+    let api = Api::<ConfigMap>::namespaced(context.client.clone(), namespace);
+    let wanted = Cert::bundle(context.issuer.borrow().roots());
+    let found = api.get_opt(BUNDLE_CONFIG_MAP).await?.and_then(|bundle| bundle.data?.remove(BUNDLE_KEY));
+    if found.as_ref() != Some(&wanted) {
         let bundle = json!({
             "apiVersion": "v1",
             "kind": "ConfigMap",
@@ -72,13 +89,7 @@ async fn reconcile(namespace: Arc<Enabled>, context: Arc<Context>) -> Result<Act
         });
         api.patch(BUNDLE_CONFIG_MAP, &PatchParams::apply(FIELD_MANAGER).force(), &Patch::Apply(bundle))
             .await?;
-        info!(namespace = namespace.name_any(), "published the trust bundle");
+        info!(namespace, "published the trust bundle");
     }
-    Ok(Action::await_change())
-}
-
-#[expect(clippy::needless_pass_by_value, reason = "kube-runtime sets the signature")]
-fn retry(namespace: Arc<Enabled>, error: &Error, _: Arc<Context>) -> Action {
-    warn!(namespace = namespace.name_any(), "can't publish the trust bundle: {error}");
-    Action::requeue(RETRY)
+    Ok(())
 }

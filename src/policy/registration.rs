@@ -44,7 +44,8 @@ pub fn decide(
     keep_selector_keys: &[String],
 ) -> Option<Action> {
     match (desired, live) {
-        (_, Some(live)) if !in_charge || is_paused(live) => None,
+        (_, Some(_)) if !in_charge => None,
+        (desired, Some(live)) if is_paused(live) => restamp(&desired?, live).map(Action::Replace),
         (None, None) => None,
         (None, Some(_)) => Some(Action::Delete),
         // The newer rollout may have deleted this one on purpose. The other two always exist.
@@ -54,6 +55,14 @@ pub fn decide(
             .filter(|merged| merged != live)
             .map(Action::Replace),
     }
+}
+
+/// Even a paused configuration says which rollout is in charge, or two would fight over the others.
+fn restamp(desired: &Configuration, live: &Configuration) -> Option<Configuration> {
+    let stamp = value_of(desired.metadata.annotations.as_ref(), ROLLOUT_ANNOTATION)?;
+    let mut stamped = live.clone();
+    stamped.metadata.annotations.get_or_insert_default().insert(ROLLOUT_ANNOTATION.into(), stamp.into());
+    (stamped != *live).then_some(stamped)
 }
 
 /// Our hooks and our metadata, with what other parties may add.

@@ -79,7 +79,9 @@ impl Schedule {
                 // After a very long outage, the root that was waiting has expired as well.
                 next.root = if root.cert.not_after > now { root.clone() } else { self.root(now)? };
                 next.intermediate = self.intermediate(&next.root, now)?;
-                next.stage = Stage::Retiring { previous: ca.root.clone(), retire_at: now + self.overlap };
+                // No leaf outlives its root, and the next rotation can't begin until this one ends.
+                let retire_at = (now + self.overlap).min(ca.root.cert.not_after);
+                next.stage = Stage::Retiring { previous: ca.root.clone(), retire_at };
             }
             (Step::Retire, Stage::Retiring { .. }) => next.stage = Stage::Steady,
             _ => return Ok(None),
@@ -138,8 +140,9 @@ mod tests {
     const HOUR: Duration = Duration::from_hours(1);
 
     /// Runs hour by hour, and returns the hour of each step.
-    fn run(published: bool, hours: impl Iterator<Item = u32>) -> Vec<(u32, Step)> {
-        let config = "{maxCertLifetime: 2h, ca: {rootLifetime: 90h, intermediateLifetime: 60h}}";
+    fn run(longest: &str, published: bool, hours: impl Iterator<Item = u32>) -> Vec<(u32, Step)> {
+        let config =
+            format!("{{maxCertLifetime: {longest}, ca: {{rootLifetime: 90h, intermediateLifetime: 60h}}}}");
         let schedule = Schedule::workload(&Config::parse(config.as_bytes()).unwrap());
         let (mut ca, mut steps) = (schedule.create(START).unwrap(), Vec::new());
         for hour in hours {
@@ -162,16 +165,21 @@ mod tests {
             (63, Step::Switch),
             (66, Step::Retire),
         ];
-        assert_eq!(run(true, 0..100), expected);
+        assert_eq!(run("2h", true, 0..100), expected);
     }
 
     #[test]
     fn switches_to_an_unpublished_root_only_at_the_last_call() {
-        assert!(run(false, 0..100).contains(&(86, Step::Switch)));
+        assert!(run("2h", false, 0..100).contains(&(86, Step::Switch)));
+    }
+
+    #[test]
+    fn keeps_signing_when_leaves_may_live_as_long_as_the_root() {
+        assert!(run("90h", true, 0..400).contains(&(90, Step::Retire)));
     }
 
     #[test]
     fn recovers_after_every_root_has_expired() {
-        assert_eq!(run(false, [60, 1000].into_iter()).last(), Some(&(1000, Step::Switch)));
+        assert_eq!(run("2h", false, [60, 1000].into_iter()).last(), Some(&(1000, Step::Retire)));
     }
 }

@@ -4,16 +4,14 @@ use std::{sync::LazyLock, time::Duration};
 
 use jiff::Timestamp;
 use prometheus_client::{
-    metrics::{
-        counter::Counter,
-        family::Family,
-        gauge::Gauge,
-        histogram::{Histogram, exponential_buckets},
-    },
+    metrics::{counter::Counter, family::Family, gauge::Gauge, histogram::Histogram},
     registry::Registry,
 };
 
 type Labels<const N: usize> = [(&'static str, &'static str); N];
+
+/// Up to the webhooks' timeout. The chart alerts on the bound of one second.
+const SECONDS: [f64; 11] = [0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0];
 
 static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::new);
 
@@ -32,10 +30,7 @@ impl Metrics {
     fn new() -> Self {
         Self {
             admissions: Family::default(),
-            // From 100 µs to past the webhooks' timeout.
-            admission_duration: Family::new_with_constructor(|| {
-                Histogram::new(exponential_buckets(0.0001, 4.0, 10))
-            }),
+            admission_duration: Family::new_with_constructor(|| Histogram::new(SECONDS)),
             issuances: Family::default(),
             expiry: Family::default(),
             repairs: Family::default(),

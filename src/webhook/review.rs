@@ -111,7 +111,9 @@ pub async fn answer(
 ) -> HttpResponse {
     let started = Instant::now();
     let refuse = |status: StatusCode, why: &str| {
+        // Anyone can cause these, so they are counted and can't fill the log.
         debug!(hook, %status, "{why}");
+        metrics::admission(hook, "rejected", started.elapsed());
         HttpResponse::build(status).content_type("text/plain").body(format!("{why}\n"))
     };
     if webhooks.needs_client_certificate && client_certificate(&http).is_none() {

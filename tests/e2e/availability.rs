@@ -7,7 +7,7 @@ use crate::{
     support::{
         cluster::{Cluster, signal_container},
         eventually, has,
-        kube::{MUTATING, Refusal, annotated, assert_refused, at, with},
+        kube::{MUTATING, Refusal, annotated, assert_refused, with},
         openssl::{self, Pair},
         space::{IDLE, Space, app, gated, running},
         text,
@@ -52,7 +52,7 @@ fn a_rolling_restart_fails_no_admission_and_no_renewal() {
 fn the_leaders_work_resumes_after_kill_9() {
     let cluster = Cluster::alone(VALUES);
     let leader = cluster.leader();
-    let pod = cluster.get(&at("gatehouse", &format!("pods/{}", leader.split('_').next().unwrap()))).unwrap();
+    let pod = cluster.leading_pod();
     signal_container(text(&pod["status"]["containerStatuses"][0]["containerID"]), "KILL").unwrap();
 
     // A replica that starts registers too, but only a leader publishes bundles.
@@ -69,10 +69,7 @@ fn with_every_replica_down_pods_keep_their_certificates_and_the_operator_can_sta
     let space = cluster.space("outage");
     space.run(&app("long", "localhost"));
     space.run(&annotated(app("short", "localhost"), &[("autocert.step.sm/duration", "6s")]));
-    let scale =
-        |replicas| cluster.kubectl(&["-n", "gatehouse", "scale", "deployment/gatehouse", replicas]).unwrap();
-    scale("--replicas=0");
-    until("the replicas to go", || cluster.replicas().is_empty());
+    cluster.scale(0);
 
     assert_refused(
         cluster.create(&space.at("pods"), &app("new", "localhost")),
@@ -87,7 +84,7 @@ fn with_every_replica_down_pods_keep_their_certificates_and_the_operator_can_sta
         has(space.describe(), &["can't get a certificate", "gatehouse.gatehouse.svc"])
     });
 
-    scale("--replicas=2");
+    cluster.scale(2);
     eventually("a new certificate", verify);
     assert_eq!(space.get("short")["status"]["containerStatuses"][0]["restartCount"], 0);
 }

@@ -10,7 +10,6 @@ use crate::support::{
     openssl,
     process::{run, tool},
     space::app,
-    until,
 };
 
 #[test]
@@ -42,8 +41,7 @@ fn uninstall_leaves_only_the_ca_even_with_the_operator_dead() {
     assert_has(cluster.helm(&["test", "gatehouse"]).unwrap(), &["Phase:          Succeeded"]);
     let space = cluster.space("reinstall");
     let roots = cluster.bundle("reinstall");
-    cluster.kubectl(&["-n", "gatehouse", "scale", "deployment/gatehouse", "--replicas=0"]).unwrap();
-    until("the replicas to go", || cluster.replicas().is_empty());
+    cluster.scale(0);
     cluster.helm(&["uninstall", "gatehouse"]).unwrap();
     for configuration in [MUTATING, VALIDATING, PROTECTION] {
         cluster.await_gone(configuration);

@@ -32,6 +32,15 @@ fn files_have_the_owner_and_mode_and_are_read_only_to_the_app() {
 }
 
 #[test]
+fn an_app_reads_a_private_key_through_its_fs_group() {
+    let cluster = Cluster::shared(VALUES);
+    let space = cluster.space("group");
+    let pod = annotated(app("web", "web.group.svc"), &[("autocert.step.sm/mode", "0640")]);
+    space.run(&with(pod, &json!({"spec": {"securityContext": {"fsGroup": 2000}}})));
+    assert!(openssl::is_key_of(&space.read("web", "site.key"), &space.first_chain("web")));
+}
+
+#[test]
 fn only_the_chosen_containers_get_the_files_at_the_chosen_path() {
     let cluster = Cluster::shared(VALUES);
     let space = cluster.space("chosen");

@@ -8,4 +8,5 @@ mod chart;
 mod delivery;
 mod pods;
 mod rotation;
+mod step_ca;
 mod tokenless;

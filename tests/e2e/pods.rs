@@ -6,7 +6,7 @@ use crate::support::{
     assert_has,
     cluster::{Cluster, ctr, signal_container},
     eventually, has, items,
-    kube::{NAME, annotated, assert_refused, with},
+    kube::{NAME, annotated, assert_refused, await_refusal, with},
     openssl::{self, Pair},
     project,
     site::token_secret,
@@ -66,6 +66,21 @@ fn a_root_pod_on_the_hosts_network_starts_without_cluster_dns() {
     eventually("the label to be gone", || cluster.dry_run(&space.at("pods"), &pod));
     space.run(&pod);
     assert_eq!(openssl::sans(&space.first_chain("web")), "DNS:web.host.svc");
+}
+
+#[test]
+fn a_pod_can_size_the_agent_for_a_limit_range() {
+    let cluster = Cluster::shared(VALUES);
+    let space = cluster.space("limited");
+    let amounts = json!({"cpu": "100m", "memory": "64Mi"});
+    let limits = json!([{"type": "Container", "min": amounts, "default": amounts}]);
+    cluster
+        .create(&space.at("limitranges"), &json!({"metadata": {"name": "floor"}, "spec": {"limits": limits}}))
+        .unwrap();
+    let pod = app("web", "localhost");
+    await_refusal(&["minimum cpu usage"], || cluster.dry_run(&space.at("pods"), &pod));
+    let sized = space.run(&annotated(pod, &[("gatehouse.dev/agent-resources", "cpu=100m, memory=64Mi")]));
+    assert_eq!(sized["status"]["qosClass"], "Guaranteed");
 }
 
 #[test]
@@ -152,6 +167,16 @@ fn a_key_copied_from_a_deleted_pod_cannot_renew() {
 fn describe_and_status_give_the_cause_of_a_failure() {
     let cluster = Cluster::shared(VALUES);
     assert_the_cause_shows(&cluster, &cluster.space("cause"));
+}
+
+#[test]
+fn status_notices_a_certificate_that_nothing_renews() {
+    let cluster = Cluster::shared(VALUES);
+    let space = cluster.space("once");
+    let annotations = [("autocert.step.sm/bootstrapper-only", "true"), ("autocert.step.sm/duration", "5s")];
+    space.run(&annotated(app("web", "localhost"), &annotations));
+    let failure = || cluster.gatehouse(&["status", "once/web"]).err().unwrap_or_default();
+    eventually("the expiry", || has(failure(), &["expired", "no renewer"]));
 }
 
 pub fn assert_the_cause_shows(cluster: &Cluster, space: &Space<'_>) {

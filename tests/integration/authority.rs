@@ -75,7 +75,9 @@ fn speaks_step_cas_api() {
         &chain(&ca.post("/rekey", Some(&first), &json!({"csr": next.pem})).unwrap())
     ));
     assert_refused(ca.post("/renew", None, &json!(null)), 400, &["over mTLS"]);
-    let stranger = ca.renew(&openssl::certificate("/CN=web", None, &[P256])).unwrap_err();
+    let stranger = ca
+        .renew(&openssl::certificate("/CN=web", None, &[P256, &["-addext", "subjectAltName=DNS:web"]]))
+        .unwrap_err();
     assert_eq!(stranger.code, 0, "the handshake must fail: {stranger:?}");
 
     let log = operator.log();
@@ -201,4 +203,17 @@ fn refuses_weak_keys_bad_requests_and_old_tokens() {
     crate::support::kube::await_refusal(&["has expired"], || {
         ca.post("/sign", None, &with(sound.clone(), &json!({"notAfter": "25h"})))
     });
+}
+
+#[test]
+fn a_pod_in_kube_system_gets_nothing_even_with_the_label() {
+    let (site, _operator) = Site::start("");
+    site.patch(
+        "/api/v1/namespaces/kube-system",
+        &json!({"metadata": {"labels": {"autocert.step.sm": "enabled"}}}),
+    )
+    .unwrap();
+    site.create(&at("kube-system", "pods"), &pod("web", "localhost")).unwrap();
+    let token = site.token("kube-system", "default", &[AUDIENCE], Some("web"));
+    assert_refused(site.ca().enroll(&token).map(drop), 403, &["`kube-system` never get a certificate"]);
 }

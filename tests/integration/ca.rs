@@ -68,6 +68,11 @@ fn a_deleted_ca_is_restored_and_a_lost_one_is_not_replaced() {
     assert_eq!(site.await_object(WORKLOAD_CA)["data"], backup);
     assert_has(site.gatehouse(&["ca", "init"]).unwrap_err(), &["exists"]);
 
+    assert_has(
+        site.gatehouse(&["ca", "init", "-n", "shop"]).unwrap_err(),
+        &["no installation shop/gatehouse"],
+    );
+
     let lose = |operator: crate::support::operator::Operator| {
         operator.stop();
         site.delete(WORKLOAD_CA).unwrap();
@@ -109,6 +114,7 @@ fn a_rotation_survives_a_kill_and_waits_for_every_bundle() {
     assert!(report.contains("shop/once") && !report.contains("shop/early"), "{report}");
     assert_has(site.gatehouse(&["ca", "rotate"]).unwrap(), &["already under way"]);
     until("three refusals", || operator.log().matches("can't publish the trust bundle").count() >= 3);
+    site.await_event("gatehouse", "TrustBundleFailed", &["namespace `shop`", "forbidden"]);
     let new = unbase64(&stored("next-root.crt"));
     assert_eq!(stored("switch-at"), Value::Null, "the switch was set before the bundle had the root");
 

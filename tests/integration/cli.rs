@@ -62,6 +62,9 @@ fn inject_shows_the_patch_offline_and_fails_on_a_denial() {
     );
     assert_eq!(inject(&[], &output).unwrap().0, output);
 
+    assert_has(inject(&[], "# helm failed").unwrap_err(), &["no object"]);
+    inject(&[], &DEPLOYMENT.replace("svc}", "svc, autocert.step.sm/sans: }")).unwrap();
+
     let diff = inject(&["--diff"], &format!("{DEPLOYMENT}---\n{{apiVersion: v1, kind: Service}}")).unwrap().0;
     assert!(diff.starts_with("--- Deployment/web") && !diff.contains("Service/"), "{diff}");
     assert!(diff.lines().skip(1).all(|line| !line.starts_with('-')), "{diff}");
@@ -129,8 +132,9 @@ fn status_finds_what_is_wrong() {
 
     drop(operator);
     site.delete(MUTATING).unwrap();
+    site.patch(crate::support::kube::VALIDATING, &json!([{"op": "remove", "path": "/webhooks/0"}])).unwrap();
     assert_has(
         site.gatehouse(&["status"]).unwrap_err(),
-        &["not registered", "failed calling webhook", "did not answer a dry run"],
+        &["not registered", "it lacks the hook", "failed calling webhook", "did not answer a dry run"],
     );
 }

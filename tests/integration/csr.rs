@@ -187,7 +187,9 @@ fn leaves_other_requests_alone() {
         ("unfit", with(signer("example.com/listed"), &json!({"spec": {"expirationSeconds": 90_000}}))),
         ("denied", json!({})),
     ];
-    others.iter().for_each(|(name, change)| submit(&site, name, &sound(), change));
+    for (name, change) in &others {
+        submit(&site, name, &sound(), change);
+    }
     site.kubectl(&["certificate", "deny", "denied"]).unwrap();
     let before = site.list(CSRS);
 
@@ -261,6 +263,7 @@ fn a_fault_is_retried_and_a_kill_between_any_two_steps_loses_no_key() {
                 &["will try the CSR again", &format!(r#"cannot {verb} resource \"{resource}\""#)],
             )
         });
+        site.await_event("default", "Delayed", &[&format!(r#"cannot {verb} resource "{resource}""#)]);
         drop(operator);
         site.delete(crate::support::kube::LEASE).unwrap();
         site.set_rules(&rules);

@@ -91,9 +91,9 @@ fn with_every_replica_down_only_guarded_requests_fail() {
     let (site, operator) = Site::start("namespaceProtection: {enabled: true}");
     site.namespace("garden", &json!({}));
     let enabled = json!({"metadata": {"labels": {"autocert.step.sm": "enabled"}}});
-    ["gatehouse", "kube-system"]
-        .iter()
-        .for_each(|name| drop(site.patch(&format!("{NAMESPACES}/{name}"), &enabled).unwrap()));
+    for name in ["gatehouse", "kube-system"] {
+        site.patch(&format!("{NAMESPACES}/{name}"), &enabled).unwrap();
+    }
     drop(operator);
 
     assert_refused(

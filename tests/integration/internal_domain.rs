@@ -77,9 +77,9 @@ fn a_namespace_has_one_complete_secret() {
     site.define("core.gardener.cloud", "Shoot", &[("v1beta1", true)]);
     site.create(SHOOTS, &json!({"apiVersion": "core.gardener.cloud/v1beta1", "kind": "Shoot", "metadata": {"name": "s"}, "spec": {"seedName": "old"}})).unwrap();
     site.patch(&at("seed-old", "secrets/broken"), &secret("broken")).unwrap();
-    ["one", "two"].iter().for_each(|name| {
-        drop(site.create(&at("shop", "secrets"), &with(secret(name), &annotations(&Value::Null))).unwrap())
-    });
+    for name in ["one", "two"] {
+        site.create(&at("shop", "secrets"), &with(secret(name), &annotations(&Value::Null))).unwrap();
+    }
 }
 
 #[test]

@@ -65,13 +65,14 @@ fn bad_reviews_get_a_4xx_or_a_denial_with_the_cause() {
         assert_refused(caller.post(path, "text/plain", "{}"), 415, &["application/json"]);
         assert_refused(caller.review(path, &json!({"namespace": "../x"})), 400, &["not a namespace name"]);
     }
+    assert!(operator.metric(r#"gatehouse_admissions_total{hook="pods",outcome="rejected"}"#) > 0);
     assert_refused(caller.post("/other", "application/json", "{}"), 404, &[]);
     let undecodable = caller.review("/mutate", &json!({"object": {"spec": {"containers": 3}}})).unwrap();
     assert_eq!(
         (&undecodable["uid"], &undecodable["allowed"], &undecodable["status"]["code"]),
         (&json!("1"), &json!(false), &json!(500))
     );
-    crate::support::assert_has(&operator.log(), &[r#""uid":"1""#, "does not decode"]);
+    crate::support::assert_has(operator.log(), &[r#""uid":"1""#, "does not decode"]);
 
     let padded = |size: usize| json!({"dryRun": true, "padding": "x".repeat(size)});
     let dry = caller.review("/mutate", &padded(6 << 20)).unwrap();
@@ -118,6 +119,7 @@ fn idle_connections_and_a_flood_of_bad_tokens_do_not_starve_admission() {
         }
         until("the flood", || refused() > 100);
         site.webhooks.drop_connections();
+        site.await_hooks();
         let admitted: Vec<_> = (0..20)
             .map(|index| site.create(&at("shop", "pods"), &pod(&format!("web-{index}"), "web.shop.svc")))
             .collect();

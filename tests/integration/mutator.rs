@@ -81,9 +81,9 @@ fn each_name_policy_holds_at_admission() {
             for (asking, key) in [(pod("web", name), NAME), (as_san, "autocert.step.sm/sans")] {
                 let answer = site.dry_run(&at(namespace, "pods"), &asking);
                 if is_allowed {
-                    drop(answer.unwrap())
+                    drop(answer.unwrap());
                 } else {
-                    assert_refused(answer, 403, &[key, name, namespace, setting])
+                    assert_refused(answer, 403, &[key, name, namespace, setting]);
                 }
             }
         };
@@ -92,7 +92,7 @@ fn each_name_policy_holds_at_admission() {
             check("other", name, setting.is_empty());
         }
         for (suffix, namespace) in free.iter().flat_map(|suffix| [(suffix, "shop"), (suffix, "other")]) {
-            check(namespace, &format!("test{suffix}"), !setting.contains("strict"));
+            check(namespace, &format!("test{suffix}"), setting != "namePolicy: strict");
         }
         let address = |path: String| text(&site.get(&path).unwrap()["spec"]["clusterIP"]).to_owned();
         let addresses =

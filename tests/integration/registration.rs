@@ -108,6 +108,7 @@ fn repairs_drift_but_keeps_what_others_may_add() {
 #[test]
 fn leaves_a_live_installation_alone_and_replaces_a_dead_one() {
     let (site, operator) = Site::start("");
+    site.bundle("shop");
     operator.stop();
     site.namespace("other", &json!({}));
     let client = json!({"service": {"name": "gatehouse", "namespace": "other"}});
@@ -117,9 +118,12 @@ fn leaves_a_live_installation_alone_and_replaces_a_dead_one() {
     let renewed = |at: jiff::Timestamp| json!({"metadata": {"name": "gatehouse"}, "spec": {"holderIdentity": "x", "renewTime": format!("{at:.6}")}});
     site.create(leases, &renewed(jiff::Timestamp::now() + std::time::Duration::from_hours(1))).unwrap();
 
+    // A second installation has no CA of its own yet, and finds the first one's trust bundles.
+    site.delete(WORKLOAD_CA).unwrap();
     site.launch(&[]).assert_fails_with(&[
         "gatehouse-mutating belongs to the running Gatehouse installation other/gatehouse",
     ]);
+    site.gatehouse(&["ca", "init"]).unwrap();
     assert_eq!(hooks(&site, MUTATING)[0]["clientConfig"]["service"]["namespace"], "other");
     site.patch(&format!("{leases}/gatehouse"), &renewed(jiff::Timestamp::UNIX_EPOCH)).unwrap();
     let _operator = site.replica(&[]);
@@ -141,7 +145,7 @@ fn the_current_rollout_wins_and_a_rollback_turns_it_around() {
                 &json!({"metadata": {"name": name, "ownerReferences": owner(&deployment)}, "spec": spec}),
             )
             .unwrap();
-        let pod = json!({"metadata": {"name": name, "ownerReferences": owner(&set)}, "spec": spec["template"]["spec"]});
+        let pod = json!({"metadata": {"name": format!("{name}-1"), "ownerReferences": owner(&set)}, "spec": spec["template"]["spec"]});
         site.create(&at("gatehouse", "pods"), &pod).unwrap();
     }
     // What the Deployment controller does on a rollout and on a rollback.
@@ -151,7 +155,7 @@ fn the_current_rollout_wins_and_a_rollback_turns_it_around() {
     };
     let replica = |name: &str| {
         site.replica(&[
-            &format!("--pod-name={name}"),
+            &format!("--pod-name={name}-1"),
             &format!("--enable-namespace-protection={}", name == "on"),
         ])
     };
@@ -167,9 +171,16 @@ fn the_current_rollout_wins_and_a_rollback_turns_it_around() {
     roll_to("on", "2");
     let on = replica("on");
     holds(true);
+    // The rollout stalls here, with the old replica still the leader.
+    site.delete(PROTECTION).unwrap();
+    site.await_object(PROTECTION);
+    assert!(off.leads());
 
     off.stop();
     on.await_lead();
+    // A paused configuration still says which rollout is in charge.
+    site.patch(MUTATING, &json!({"metadata": {"annotations": {"gatehouse.dev/pause-repair": "true"}}}))
+        .unwrap();
     roll_to("off", "3");
     let _off = replica("off");
     holds(false);
@@ -184,7 +195,9 @@ fn uninstalling_with_a_dead_operator_leaves_only_the_ca() {
     let ca = site.get(WORKLOAD_CA).unwrap();
     drop(operator);
     site.helm(&["uninstall", "gatehouse"]).unwrap();
-    [MUTATING, VALIDATING, PROTECTION].iter().for_each(|path| site.await_gone(path));
+    for path in [MUTATING, VALIDATING, PROTECTION] {
+        site.await_gone(path);
+    }
 
     site.upgrade("");
     let _operator = site.replica(&[]);

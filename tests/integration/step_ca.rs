@@ -122,6 +122,16 @@ fn pods_talk_to_step_ca_and_fall_back_on_the_operator() {
     direct.await_certificate(&first);
     assert_eq!(operator.metric(FALLBACKS), 0);
 
+    // step-ca would redeem the token of a forged review, so it is stored only in an enabled namespace.
+    for namespace in ["default", "kube-system"] {
+        let forged = json!({"namespace": namespace, "object": pod("forged", "localhost")});
+        assert_eq!(
+            crate::limits::Caller::new(&site, None).review("/mutate", &forged).unwrap()["allowed"],
+            true
+        );
+        assert_eq!(site.list(&at(namespace, "secrets")).len(), 0);
+    }
+
     // Tokens are still minted while step-ca is down, and it refuses them when it is back.
     drop(process);
     let stale = LocalPod::create(&site, &pod("stale", "stale.shop.svc"));

@@ -19,6 +19,7 @@ use super::{
     text, until,
 };
 
+pub const NODE_ADDRESS: &str = "10.244.0.1";
 pub const IMAGE: &str = "--set=image.repository=localhost/gatehouse,image.tag=dev";
 
 /// The values of an installation that is fit to be shared.
@@ -97,6 +98,31 @@ impl Cluster {
             let holder = self.get(LEASE).ok().map(|lease| lease["spec"]["holderIdentity"].clone());
             holder.as_ref().and_then(Value::as_str).map(String::from).ok_or("none")
         })
+    }
+
+    pub fn leading_pod(&self) -> Value {
+        self.get(&at("gatehouse", &format!("pods/{}", self.leader().split('_').next().unwrap()))).unwrap()
+    }
+
+    /// Returns once the replicas are gone, or ready.
+    pub fn scale(&self, replicas: u8) {
+        self.patch(super::site::DEPLOYMENT, &serde_json::json!({"spec": {"replicas": replicas}})).unwrap();
+        if replicas == 0 {
+            until("the replicas to go", || self.replicas().is_empty());
+        } else {
+            self.await_rollout();
+        }
+    }
+
+    /// The sum of every series of that name, over all replicas.
+    pub fn metric(&self, name: &str) -> f64 {
+        let page = |pod: &Value| {
+            let path = format!("pods/{}:8080/proxy/metrics", text(&pod["metadata"]["name"]));
+            text(&self.get(&at("gatehouse", &path)).unwrap()).to_owned()
+        };
+        let pages: String = self.replicas().iter().map(page).collect();
+        let series = pages.lines().filter(|line| line.starts_with(name));
+        series.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
     }
 
     pub fn service_address(&self) -> String {

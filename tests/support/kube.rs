@@ -162,10 +162,10 @@ impl Kube {
     }
 
     /// A list is a JSON patch, and a map a merge patch.
-    pub fn patch(&self, path: &str, patch: &Value) -> Answer {
+    pub fn patch(&self, path: &str, change: &Value) -> Answer {
         let kind =
-            if patch.is_array() { "application/json-patch+json" } else { "application/merge-patch+json" };
-        send(self.request(Method::PATCH, path).header("content-type", kind).body(patch.to_string()))
+            if change.is_array() { "application/json-patch+json" } else { "application/merge-patch+json" };
+        send(self.request(Method::PATCH, path).header("content-type", kind).body(change.to_string()))
     }
 
     pub fn delete(&self, path: &str) -> Answer {

@@ -13,7 +13,7 @@ use super::{
     Scratch,
     authority::Authority,
     eventually, has, items,
-    kube::{Kube, at, await_refusal, pod},
+    kube::{Kube, at, await_refusal, pod, with},
     operator::Operator,
     plane::Plane,
     process::{Daemon, gatehouse},
@@ -146,13 +146,20 @@ impl Site {
     /// Takes a verb on a resource away from the operator, until [`Self::set_rules`] is given the result.
     pub fn revoke(&self, verb: &str, resource: &str) -> Value {
         let rules = self.get(ROLE).unwrap()["rules"].clone();
-        let (mut fewer, mut attributes) = (items(&rules).to_vec(), Value::Null);
-        for rule in fewer.iter_mut().filter(|rule| items(&rule["resources"]).contains(&resource.into())) {
-            rule["verbs"].as_array_mut().unwrap().retain(|granted| granted != verb);
-            let (resource, subresource) = resource.split_once('/').unwrap_or((resource, ""));
-            attributes = json!({"verb": verb, "group": rule["apiGroups"][0], "resource": resource, "subresource": subresource, "name": rule["resourceNames"][0]});
+        let (mut fewer, mut attributes) = (Vec::new(), Value::Null);
+        for rule in items(&rules) {
+            for (each, granted) in items(&rule["resources"])
+                .iter()
+                .flat_map(|each| items(&rule["verbs"]).iter().map(move |granted| (each, granted)))
+            {
+                if each == resource && granted == verb {
+                    let (resource, subresource) = resource.split_once('/').unwrap_or((resource, ""));
+                    attributes = json!({"verb": verb, "group": rule["apiGroups"][0], "resource": resource, "subresource": subresource, "name": rule["resourceNames"][0]});
+                } else {
+                    fewer.push(with(rule.clone(), &json!({"resources": [each], "verbs": [granted]})));
+                }
+            }
         }
-        fewer.retain(|rule| !items(&rule["verbs"]).is_empty());
         let review = json!({"spec": {"user": OPERATOR_USER, "resourceAttributes": attributes}});
         let is_allowed = || {
             self.create("/apis/authorization.k8s.io/v1/subjectaccessreviews", &review).unwrap()["status"]["allowed"]

@@ -66,11 +66,11 @@ spec:
         {{- end }}
     - expression: >-
         !variables.secret || request.operation != "DELETE" ||
-        variables.own || variables.token{{ if $csr }} || oldObject.metadata.name.endsWith("-csr-private-key"){{ end }}
+        variables.token{{ if $csr }} || oldObject.metadata.name.endsWith("-csr-private-key"){{ end }}
       reason: Forbidden
       message: >-
         Gatehouse may delete only Secrets labelled autocert.step.sm/token=true
-        {{- if $csr }} or named *-csr-private-key{{ end }}{{ $orOwn }}.
+        {{- if $csr }} or named *-csr-private-key{{ end }}.
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -35,16 +35,16 @@ rules:
     resourceNames: [kubernetes]
     verbs: [get]
   {{- if .Values.webhooks.register }}
-  # To register and repair the pod mutator.
+  # To register and repair the pod mutator. Where owner references are enforced, setting one takes `delete`.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations]
     resourceNames: [{{ $name }}-mutating]
-    verbs: [get, list, watch, create, patch, update]
+    verbs: [get, list, watch, create, patch, update, delete]
   # To register and repair the validators.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [validatingwebhookconfigurations]
     resourceNames: [{{ $name }}-validating]
-    verbs: [get, list, watch, create, patch, update]
+    verbs: [get, list, watch, create, patch, update, delete]
   # To {{ if .Values.namespaceProtection.enabled }}register the namespace protector, and to remove it{{ else }}remove the namespace protector{{ end }} when protection is turned off.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [validatingwebhookconfigurations]

@@ -15,7 +15,10 @@ A supplied certificate's lifetime is unknown, and it gets a week.
 {{- end }}
 {{- if not .Values.webhooks.tlsSecretName }}
   {{- $_ := set $lifetimes "serving_root" ($ca.servingRootLifetime | default "87600h") }}
-  {{- $_ := set $lifetimes "serving_leaf" ($ca.servingCertLifetime | default "2160h") }}
+  {{- /* A leaf ends with its intermediate. */}}
+  {{- $leaf := include "gatehouse.seconds" ($ca.servingCertLifetime | default "2160h") }}
+  {{- $issuer := include "gatehouse.seconds" ($ca.intermediateLifetime | default "8760h") }}
+  {{- $_ := set $lifetimes "serving_leaf" (printf "%ds" (min $leaf $issuer)) }}
 {{- end -}}
 
 apiVersion: monitoring.coreos.com/v1
@@ -45,14 +48,14 @@ spec:
             description: Repair, rotation, token collection and CSRs have stopped. The operator's log has the cause.
         - alert: GatehouseAdmissionErrors
           expr: >-
-            sum by (namespace, job, hook) (rate(gatehouse_admissions_total{ {{- $target }}, outcome="error"}[5m]))
+            sum by (namespace, job, hook) (rate(gatehouse_admissions_total{ {{- $target }}, outcome=~"error|rejected"}[5m]))
             / sum by (namespace, job, hook) (rate(gatehouse_admissions_total{ {{- $target -}} }[5m])) > 0.05
           for: 10m
           labels:
             severity: critical
           annotations:
             summary: Over 5% of requests to the {{ "{{ $labels.hook }}" }} hook end in an error.
-            description: These are faults, not denials. The operator's log has the cause.
+            description: These are faults, or calls that lack the client certificate. Run `gatehouse status`.
         - alert: GatehouseAdmissionSlow
           expr: >-
             histogram_quantile(0.99, sum by (namespace, job, hook, le)

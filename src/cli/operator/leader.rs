@@ -11,6 +11,7 @@ use super::{
     trust::{Serving, Workload},
 };
 use crate::{
+    cluster::events::Events,
     controller::{ca_rotation::Rotator, csr, registration::Registrar, token_gc, trust_bundle},
     issuer,
     policy::{Rules, webhooks::Blueprint},
@@ -18,6 +19,7 @@ use crate::{
 
 pub struct Leader {
     client: Client,
+    events: Events,
     issuer: issuer::Live,
     registrar: Option<Registrar>,
     workload_rotator: Option<Rotator>,
@@ -55,6 +57,7 @@ impl Leader {
         });
         Self {
             client: client.clone(),
+            events: events.clone(),
             issuer: workload.issuer.clone(),
             registrar,
             workload_rotator: workload.rotator.clone(),
@@ -72,6 +75,14 @@ impl Leader {
         Ok(())
     }
 
+    /// What a replica does whether it leads or not.
+    pub async fn stand_in(&self) -> Infallible {
+        match &self.registrar {
+            Some(registrar) => registrar.stand_in().await,
+            None => std::future::pending().await,
+        }
+    }
+
     pub async fn run(&self) -> Infallible {
         let bundles_have = async |roots: &[_]| trust_bundle::has_published(&self.client, roots).await;
         // Of configurations that are applied by hand we know nothing, so the old root serves as
@@ -81,7 +92,7 @@ impl Leader {
             None => Ok(false),
         };
         let reconcilers = [
-            Some(trust_bundle::run(&self.client, &self.issuer).boxed_local()),
+            Some(trust_bundle::run(&self.client, &self.issuer, &self.events).boxed_local()),
             self.registrar.as_ref().map(|registrar| registrar.keep().boxed_local()),
             self.workload_rotator.as_ref().map(|rotator| rotator.run(bundles_have).boxed_local()),
             self.serving_rotator.as_ref().map(|rotator| rotator.run(hooks_have).boxed_local()),

@@ -4,11 +4,13 @@
 //! bind ─ load CAs ─ listen ─ register ─ ready ─ lead when elected … SIGTERM ─ resign ─ drain ─ exit
 //! ```
 
+mod addresses;
 mod context;
 mod flags;
 mod leader;
-mod listeners;
 mod probes;
+mod services;
+mod sockets;
 mod trust;
 
 use std::{convert::Infallible, time::Duration};
@@ -20,15 +22,12 @@ use futures::{FutureExt, StreamExt, future::LocalBoxFuture, stream::FuturesUnord
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::{info, warn};
 
-use self::{
-    context::Context,
-    leader::Leader,
-    listeners::{Addresses, Sockets},
-};
+use self::{addresses::Addresses, context::Context, leader::Leader, services::Services, sockets::Sockets};
 use super::input;
 use crate::{
     cluster::{self, lease::Election},
     config::Level,
+    controller::registration,
     https::server::{Lifecycle, Phase, serve},
     telemetry,
 };
@@ -60,8 +59,13 @@ pub async fn run(flags: Flags) -> Result<()> {
     background.serve(serve(probes, None, lifecycle.clone(), probes::routes(lifecycle.clone()))?);
 
     let start = async {
+        if context.flags.enable_webhooks_registration {
+            // Before the CAs, where another installation's trust bundles would look like a lost CA.
+            persist(&context, async || registration::read_own(&context.client, &context.installation).await)
+                .await?;
+        }
         let addresses = Addresses::discover(&context).await?;
-        let services = listeners::Services::new(&context, &addresses)?;
+        let services = Services::new(&context, &addresses)?;
         let workload = trust::workload(&context, &addresses, &mut background).await?;
         let serving = trust::serving(&context, &addresses, &mut background).await?;
         let leader = Leader::new(&context, services.rules.clone(), &workload, &serving);
@@ -90,6 +94,7 @@ pub async fn run(flags: Flags) -> Result<()> {
             tokio::select! {
                 never = become_ready => match never {},
                 never = election.lead(async || leader.run().await) => match never {},
+                never = leader.stand_in() => match never {},
                 () = &mut stop => {}
             }
         })
@@ -111,7 +116,7 @@ async fn persist<T>(context: &Context, step: impl AsyncFn() -> cluster::Result<T
         match step().await {
             Ok(done) => return Ok(done),
             Err(error) if error.is_conflict() => {
-                tokio::time::sleep(Duration::from_millis(fastrand::u64(20..200))).await
+                tokio::time::sleep(Duration::from_millis(fastrand::u64(20..200))).await;
             }
             Err(error) => {
                 context.events.warning("NotReady", &error.to_string()).await;

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use tokio::sync::watch;
 use tracing::warn;
 
-use super::{Background, Context, listeners::Addresses, persist};
+use super::{Background, Context, addresses::Addresses, persist};
 use crate::{
     config::BaseUrl,
     controller::{

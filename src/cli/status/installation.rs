@@ -11,15 +11,19 @@ use crate::{
     cluster::{self, ca_store::CaStore, configurations::Handle, lease, namespaces},
     config::Config,
     pki::{Cert, Hierarchy, Stage},
-    policy::{self, registration, rotation, webhooks::Slot},
+    policy::{
+        self, registration, rotation,
+        webhooks::{Blueprint, Slot},
+    },
 };
 
 pub async fn check(installed: &Installed, config: &Config, report: &mut Report) -> Result<()> {
     let Installed { client, installation } = installed;
     let store = |name: String| CaStore::new(client, &installation.namespace, name);
-    let deployment = cluster::found(
-        Api::<Deployment>::namespaced(client.clone(), &installation.namespace).get(&installation.name).await,
-    )?;
+    let deployment = Api::<Deployment>::namespaced(client.clone(), &installation.namespace)
+        .get_opt(&installation.name)
+        .await
+        .map_err(cluster::Error::from)?;
     let has_flag = |prefix: &str| {
         let containers = deployment
             .iter()
@@ -50,6 +54,13 @@ pub async fn check(installed: &Installed, config: &Config, report: &mut Report) 
     report.add("workload CA", workload);
 
     let enabled = namespaces::enabled(client).await?;
+    let blueprint = Blueprint {
+        installation: installation.clone(),
+        service_port: 443,
+        url: None,
+        internal_domain: config.internal_domain.clone(),
+        namespace_protection: true,
+    };
     for slot in Slot::ALL {
         let handle = Handle::new(client, installation, slot);
         let Some(live) = handle.get().await? else {
@@ -64,8 +75,11 @@ pub async fn check(installed: &Installed, config: &Config, report: &mut Report) 
             );
             continue;
         };
+        let mut expected = blueprint.render(slot, &[])?.into_iter().flat_map(|expected| expected.webhooks);
+        let missing = expected.find(|hook| live.webhooks.iter().all(|live| live.name != hook.name));
         let registered = match live.installation() {
             Some(other) if other != *installation => (Outcome::Failed, format!("points at {other}")),
+            _ if let Some(hook) = missing => (Outcome::Failed, format!("it lacks the hook {}", hook.name)),
             _ if !live.trusts(serving_root.as_slice()) => {
                 (Outcome::Failed, "its CA bundle lacks the serving CA".into())
             }

@@ -1,6 +1,9 @@
 //! Why one pod has or lacks a certificate, following the path that it takes to get one.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{self as core, ContainerStatus};
 use kube::Api;
 
@@ -9,7 +12,8 @@ use crate::{
     cli::installed::Installed,
     cluster::{self, namespaces},
     config::{Config, duration},
-    inject::{Identity, Pod, annotations},
+    inject::{Container, Identity, Pod, annotations},
+    pki::Subject,
     policy::{self, Rules, names::service_names},
     wellknown::{Installation, env},
 };
@@ -21,8 +25,10 @@ pub async fn explain(
     name: &str,
     report: &mut Report,
 ) -> Result<()> {
-    let live =
-        cluster::found(Api::<core::Pod>::namespaced(installed.client.clone(), namespace).get(name).await)?;
+    let live = Api::<core::Pod>::namespaced(installed.client.clone(), namespace)
+        .get_opt(name)
+        .await
+        .map_err(cluster::Error::from)?;
     let live = live.with_context(|| {
         format!(
             "there is no pod {namespace}/{name}; if it was denied, see `kubectl -n {namespace} get events`"
@@ -31,7 +37,10 @@ pub async fn explain(
     let pod = Pod::try_from(&live)?;
 
     report.add("namespace", check_namespace(installed, namespace).await);
-    report.add("names", names(&installed.installation, config, &pod, namespace));
+    let asked = asked_for(&installed.installation, config, &pod, namespace);
+    let lifetime = asked.as_ref().ok().map(|(_, lifetime)| *lifetime);
+    let describe = |(subject, lifetime)| format!("{subject}, for {} at a time", duration::display(lifetime));
+    report.add("names", asked.map(|asked| (Outcome::Ok, describe(asked))));
     annotations::misspelt(&pod)
         .for_each(|warning| report.add("annotations", Ok((Outcome::Warning, warning))));
     if !report.is_healthy() && pod.annotation(annotations::STATUS).is_none() {
@@ -50,10 +59,17 @@ pub async fn explain(
         report.add("injection", Err(anyhow!(why)));
     }
     let statuses = live.status.and_then(|status| status.init_container_statuses).unwrap_or_default();
+    let is_renewed = agents.clone().any(Container::is_sidecar)
+        || pod.spec.containers.iter().any(|app| app.has_env(env::CA_URL));
     for agent in agents {
         let status = statuses.iter().find(|status| status.name == agent.name);
         let logs = format!("kubectl -n {namespace} logs {name} -c {}", agent.name);
-        report.add(&agent.name, container(status, agent.restart_policy.is_some(), &logs));
+        report.add(&agent.name, container(status, agent.is_sidecar(), &logs));
+        if let Some(issued) = status.and_then(succeeded_at).filter(|_| !is_renewed && !pod.has_finished())
+            && let Some(lifetime) = lifetime
+        {
+            report.add("expiry", never_renewed(issued + lifetime));
+        }
     }
     Ok(())
 }
@@ -64,7 +80,12 @@ async fn check_namespace(installed: &Installed, namespace: &str) -> Finding {
     Ok((Outcome::Ok, format!("`{namespace}` is enabled")))
 }
 
-fn names(installation: &Installation, config: &Config, pod: &Pod, namespace: &str) -> Finding {
+fn asked_for(
+    installation: &Installation,
+    config: &Config,
+    pod: &Pod,
+    namespace: &str,
+) -> Result<(Subject, Duration)> {
     let rules = Rules::new(
         config,
         service_names(&installation.name, &installation.namespace, &config.cluster_domain()).into(),
@@ -73,8 +94,19 @@ fn names(installation: &Installation, config: &Config, pod: &Pod, namespace: &st
     let identity = identity.with_context(|| {
         format!("the pod asks for no certificate; annotate its template with {}", annotations::NAME)
     })?;
-    let lifetime = duration::display(identity.duration.unwrap_or(rules.lifetimes.default));
-    Ok((Outcome::Ok, format!("{}, for {lifetime} at a time", identity.subject)))
+    Ok((identity.subject, identity.duration.unwrap_or(rules.lifetimes.default)))
+}
+
+fn succeeded_at(status: &ContainerStatus) -> Option<Timestamp> {
+    Some(status.state.as_ref()?.terminated.as_ref().filter(|end| end.exit_code == 0)?.finished_at.as_ref()?.0)
+}
+
+fn never_renewed(expiry: Timestamp) -> Finding {
+    ensure!(
+        expiry > Timestamp::now(),
+        "the certificate expired at about {expiry}, and the pod has no renewer; create it again"
+    );
+    Ok((Outcome::Ok, format!("about {expiry}; the pod has no renewer")))
 }
 
 fn container(status: Option<&ContainerStatus>, is_renewer: bool, logs: &str) -> Finding {

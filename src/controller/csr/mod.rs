@@ -122,7 +122,12 @@ impl Reconciler {
         };
         match step {
             Ok(()) => {}
-            Err(Halt::Fault(error)) => return Err(error),
+            Err(Halt::Fault(error)) => {
+                if !error.is_conflict() {
+                    events.warning("Delayed", &error.to_string()).await;
+                }
+                return Err(error);
+            }
             Err(Halt::Unfit(reasons)) => {
                 let message = reasons.join("; ");
                 // Another signer's request is not ours to end: someone else may vouch for it.

@@ -1,0 +1,30 @@
+//! A real step-ca as the issuer, set up through the chart's values.
+
+use serde_json::json;
+
+use crate::support::{
+    cluster::{Cluster, NODE_ADDRESS},
+    kube::annotated,
+    openssl,
+    space::app,
+    step_ca::StepCa,
+    until,
+};
+
+#[test]
+fn pods_get_and_renew_step_cas_certificates_in_both_modes() {
+    let cluster = Cluster::empty();
+    let step_ca = StepCa::init(NODE_ADDRESS, 9443);
+    let _process = step_ca.start();
+    cluster.kubectl(&["create", "namespace", "gatehouse"]).ok();
+    step_ca.store_password(&cluster);
+    let space = cluster.space("step");
+    for (name, enrollment) in [("direct", "tokenSecret"), ("relayed", "serviceAccount")] {
+        cluster.upgrade(&step_ca.values(json!({"enrollment": enrollment, "minCertLifetime": "5s"})));
+        space.run(&annotated(app(name, "web.step.svc"), &[("autocert.step.sm/duration", "9s")]));
+        let first = space.first_chain(name);
+        until("a renewal", || space.read(name, "site.crt") != first);
+        openssl::verify(&space.read(name, "site.crt"), &step_ca.api.roots).unwrap();
+        assert_eq!(cluster.metric("gatehouse_issuances_total") > 0.0, name == "relayed");
+    }
+}

@@ -1,0 +1,70 @@
+//! CPU time for each certificate, on a new connection, beside a real step-ca.
+
+use std::time::Duration;
+
+use reqwest::{Client, Identity};
+use serde_json::json;
+
+use crate::{
+    admission::{TOKEN_SECRET, typical_pod},
+    load,
+    process::Process,
+    support::{
+        authority::Authority,
+        cluster::{Cluster, NODE_ADDRESS},
+        openssl::{self, P256},
+        site::token_secret,
+        space::{Space, gated},
+        step_ca::StepCa,
+        text, unbase64,
+    },
+    table::Table,
+};
+
+const COUNT: usize = 2000;
+
+pub fn measure(table: &mut Table) {
+    let cluster = Cluster::alone(TOKEN_SECRET);
+    let space = cluster.space("built-in");
+    let ours = costs(&cluster, &space, &cluster.authority(&space.name), &Process::operator(&cluster));
+
+    // With `caUrl`, the operator mints step-ca's tokens, and then takes no part.
+    let step_ca = StepCa::init(NODE_ADDRESS, 9443);
+    let daemon = step_ca.start();
+    step_ca.store_password(&cluster);
+    cluster.upgrade(&step_ca.values(json!({})));
+    let theirs = costs(&cluster, &cluster.space("step-ca"), &step_ca.api, &Process(daemon.pid()));
+    table.ratio("CPU per `/sign`, against step-ca", ours[0], theirs[0], 0.5);
+    table.ratio("CPU per `/renew`, against step-ca", ours[1], theirs[1], 0.5);
+}
+
+/// Of `/sign` and of `/renew`.
+fn costs(cluster: &Cluster, space: &Space<'_>, ca: &Authority, server: &Process) -> [Duration; 2] {
+    let pod = gated(typical_pod(&space.name, 2));
+    load::create(cluster, &space.at("pods"), COUNT + 1, |_| pod.clone());
+    let with_token = |pod: &serde_json::Value| {
+        (
+            text(&pod["metadata"]["name"]).to_owned(),
+            unbase64(&cluster.get(&token_secret(pod)).unwrap()["data"]["token"]),
+        )
+    };
+    let pods: Vec<_> = cluster.list(&space.at("pods")).iter().map(with_token).collect();
+
+    let fresh = || load::client(&ca.roots).pool_max_idle_per_host(0);
+    let (csr, issued) = (openssl::request("/", &[P256]).pem, (201, "certChain"));
+    // The agent names its pod in this header, and step-ca ignores it.
+    let sign = |client: &Client, index: usize| {
+        let (name, token) = &pods[index];
+        client
+            .post(format!("{}/sign", ca.url))
+            .header("gatehouse-pod", name)
+            .json(&json!({"csr": csr, "ott": token}))
+    };
+    let held = ca.sign(&pods[COUNT].1).unwrap();
+    let identity = Identity::from_pem(format!("{}{}", held.key, held.pem).as_bytes()).unwrap();
+    let renew = |client: &Client, _| client.post(format!("{}/renew", ca.url));
+    [
+        server.cpu_per(COUNT, || load::send(fresh(), COUNT, sign, issued)),
+        server.cpu_per(COUNT, || load::send(fresh().identity(identity), COUNT, renew, issued)),
+    ]
+}

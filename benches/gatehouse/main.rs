@@ -1,0 +1,41 @@
+//! Measures the release build on the node of `hack/with-node`, and prints one table. A request that
+//! gets the wrong answer ends the run; a missed target is only reported, as machines are noisy.
+
+#[path = "../../tests/support/mod.rs"]
+mod support;
+
+mod admission;
+mod issuance;
+mod load;
+mod pods;
+mod process;
+mod recovery;
+mod scale;
+mod table;
+
+use table::Table;
+
+type Part = (&'static str, fn(&mut Table));
+
+const PARTS: [Part; 5] = [
+    ("admission", admission::measure),
+    ("pods", pods::measure),
+    ("issuance", issuance::measure),
+    ("recovery", recovery::measure),
+    ("scale", scale::measure),
+];
+
+/// Arguments choose among the parts.
+fn main() {
+    let chosen: Vec<_> = std::env::args().skip(1).filter(|arg| !arg.starts_with('-')).collect();
+    let names = PARTS.map(|(name, _)| name);
+    assert!(chosen.iter().all(|name| names.contains(&name.as_str())), "choose from {names:?}");
+    let mut table = Table::default();
+    for (name, measure) in PARTS {
+        if chosen.is_empty() || chosen.iter().any(|wanted| wanted == name) {
+            eprintln!("Measuring {name}");
+            measure(&mut table);
+        }
+    }
+    print!("{table}");
+}

@@ -1,0 +1,56 @@
+//! The results, as a Markdown table.
+
+use std::{fmt, time::Duration};
+
+#[derive(Default)]
+pub struct Table(Vec<String>);
+
+impl Table {
+    /// `detail` holds the figures behind `value`.
+    pub fn at_most(&mut self, measure: &str, value: f64, limit: f64, unit: &str, detail: &str) {
+        let verdict = if value <= limit { "met" } else { "**missed**" };
+        let detail = if detail.is_empty() { String::new() } else { format!(" ({detail})") };
+        let row = format!("| {measure} | {}{unit}{detail} | {limit}{unit} | {verdict} |", round(value));
+        eprintln!("{row}");
+        self.0.push(row);
+    }
+
+    pub fn ratio(&mut self, measure: &str, ours: Duration, base: Duration, limit: f64) {
+        self.at_most(
+            measure,
+            ours.div_duration_f64(base),
+            limit,
+            "×",
+            &format!("{} against {}", show(ours), show(base)),
+        );
+    }
+
+    pub fn seconds(&mut self, measure: &str, took: Duration, limit: f64, detail: &str) {
+        self.at_most(measure, took.as_secs_f64(), limit, " s", detail);
+    }
+}
+
+impl fmt::Display for Table {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "| Measure | Result | At most | Target |\n|---|---|---|---|")?;
+        self.0.iter().try_for_each(|row| writeln!(f, "{row}"))
+    }
+}
+
+pub fn show(time: Duration) -> String {
+    match time.as_micros() {
+        micros @ ..2000 => format!("{micros} µs"),
+        ..500_000 => format!("{:.1} ms", time.as_secs_f64() * 1e3),
+        _ => format!("{:.2} s", time.as_secs_f64()),
+    }
+}
+
+pub fn percentile(mut times: Vec<Duration>, percent: usize) -> Duration {
+    times.sort_unstable();
+    times[times.len() * percent / 100]
+}
+
+fn round(value: f64) -> f64 {
+    let scale = if value < 10.0 { 100.0 } else { 10.0 };
+    (value * scale).round() / scale
+}

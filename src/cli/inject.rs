@@ -91,7 +91,10 @@ fn injector(args: &Args) -> Result<Injector> {
         by_address: None,
     };
     let image = AgentImage { name: args.agent_image.clone(), pull_policy: None };
-    Ok(Injector::new(&config, Arc::new(Rules::new(&config, own.into())), &image, authority)?)
+    input::blame(
+        args.config.as_deref(),
+        Injector::new(&config, Arc::new(Rules::new(&config, own.into())), &image, authority),
+    )
 }
 
 /// As kubectl does, takes a `List` for its items.

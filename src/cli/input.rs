@@ -27,6 +27,11 @@ pub fn read<T>(
     load().with_context(|| if is_stdin { "standard input".into() } else { path.display().to_string() })
 }
 
+/// Names the config file in an error that shows only once the config is put to use.
+pub fn blame<T>(path: Option<&Path>, result: Result<T, config::Error>) -> Result<T> {
+    result.with_context(|| path.map_or("the default config".into(), |path| path.display().to_string()))
+}
+
 /// With no file, every key has its default.
 pub fn config(path: Option<&Path>) -> Result<Config> {
     path.map_or_else(|| Ok(Config::default()), |path| read(path, config::MAX_SIZE, Config::parse))

@@ -62,6 +62,9 @@ fn inject_shows_the_patch_offline_and_fails_on_a_denial() {
     );
     assert_eq!(inject(&[], &output).unwrap().0, output);
 
+    let dir = Scratch::new();
+    let config = dir.write("templates.yaml", "renewer: {name: Bad_Name}");
+    assert_has(inject(&["--config", &config], DEPLOYMENT).unwrap_err(), &["templates.yaml: `renewer.name`"]);
     assert_has(inject(&[], "# helm failed").unwrap_err(), &["no object"]);
     inject(&[], &DEPLOYMENT.replace("svc}", "svc, autocert.step.sm/sans: }")).unwrap();
 

@@ -10,6 +10,7 @@ use super::{
 };
 use crate::{
     authority::{self, Authority},
+    cli::input,
     config::BaseUrl,
     https::server::{Lifecycle, serve},
     inject::{AgentImage, Injector},
@@ -31,7 +32,8 @@ impl Services {
         let rules = Arc::new(Rules::new(config, [&addresses.subject.sans[..], &addresses.others].concat()));
         let image =
             AgentImage { name: flags.agent_image.clone(), pull_policy: flags.agent_pull_policy.clone() };
-        let injector = Injector::new(config, rules.clone(), &image, addresses.authority.clone())?;
+        let injector = Injector::new(config, rules.clone(), &image, addresses.authority.clone());
+        let injector = input::blame(flags.config.as_deref(), injector)?;
         Ok(Self { rules, injector, authority_url: addresses.authority.by_name.clone() })
     }
 

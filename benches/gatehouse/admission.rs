@@ -31,7 +31,7 @@ pub fn typical_pod(namespace: &str, containers: usize) -> Value {
             &json!({
                 "name": format!("app-{index}"),
                 "args": ["serve", "--port=8080"],
-                "env": (0..13).map(variable).collect::<Value>(),
+                "env": (0..14).map(variable).collect::<Value>(),
                 "ports": [{"containerPort": 8080 + index, "protocol": "TCP"}],
                 "resources": {"requests": {"cpu": "100m", "memory": "128Mi"}, "limits": {"memory": "256Mi"}},
                 "volumeMounts": [{"name": "config", "mountPath": "/etc/app", "readOnly": true}, {"name": "scratch", "mountPath": "/tmp"}],

@@ -6,6 +6,7 @@ mod support;
 mod availability;
 mod chart;
 mod delivery;
+mod manual;
 mod pods;
 mod rotation;
 mod step_ca;

@@ -63,6 +63,8 @@ resolvConf: ""
 cgroupDriver: cgroupfs
 cgroupsPerQOS: false
 enforceNodeAllocatable: []
+# Without those cgroups, the code that resizes pods crashes the kubelet, and a forced deletion can reach it.
+featureGates: {InPlacePodVerticalScaling: false}
 oomScoreAdj: 0
 failSwapOn: false
 # A full disk on this machine must not evict pods, or delete images that can't be pulled again.

@@ -30,6 +30,8 @@ pub const FIELD_MANAGER: &str = "gatehouse";
 pub const CERTS_DIR: &str = "/var/run/autocert.step.sm";
 /// Where the agent, and only the agent, finds its ServiceAccount token and the trust bundle.
 pub const ENROLMENT_DIR: &str = "/var/run/gatehouse.dev";
+/// The API server mounts the pod's API token here, in each container that has nothing there.
+pub const SERVICE_ACCOUNT_DIR: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
 /// The paths in `manifests/webhooks`.
 pub mod route {

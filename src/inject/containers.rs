@@ -10,7 +10,7 @@ use k8s_openapi::api::core::v1::{
 use super::{Enrolment, Injection, options::Options, pod::Pod, template::Template, unique};
 use crate::{
     config::{Enrollment, delivery::word, duration},
-    wellknown::{CERTS_DIR, ENROLMENT_DIR, TOKEN_KEY, env},
+    wellknown::{CERTS_DIR, ENROLMENT_DIR, SERVICE_ACCOUNT_DIR, TOKEN_KEY, env},
 };
 
 /// The user of our image.
@@ -73,13 +73,12 @@ fn container(
 
     let mut variables = autocert_env(role, template, injection, enrolment);
     if !template.is_autocert {
-        let name = volumes.enrolment.clone();
-        mounts.push(VolumeMount {
-            name,
-            mount_path: ENROLMENT_DIR.into(),
-            read_only: Some(true),
-            ..VolumeMount::default()
-        });
+        mounts.push(read_only(&volumes.enrolment, ENROLMENT_DIR));
+        // Keeps out the pod's API token. The agent has no use for it, and the API server, having
+        // added it, would call the webhook a second time.
+        if mounts.iter().all(|mount| mount.mount_path != SERVICE_ACCOUNT_DIR) {
+            mounts.push(read_only(&volumes.enrolment, SERVICE_ACCOUNT_DIR));
+        }
         variables.extend(agent_env(role, template, injection));
         let action = if role == Role::Bootstrapper { "bootstrap" } else { "renew" };
         container.args.get_or_insert_with(|| vec!["agent".into(), action.into()]);
@@ -187,6 +186,15 @@ fn agent_env(role: Role, template: &Template, injection: &Injection<'_>) -> impl
     ]
     .into_iter()
     .flatten()
+}
+
+pub fn read_only(volume: &str, path: &str) -> VolumeMount {
+    VolumeMount {
+        name: volume.into(),
+        mount_path: path.into(),
+        read_only: Some(true),
+        ..VolumeMount::default()
+    }
 }
 
 /// Doubling `$` keeps the kubelet from expanding `$(NAME)` in users' text.

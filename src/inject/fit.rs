@@ -9,9 +9,7 @@ use super::{
     options::Options,
     pod::{Container, Mount},
 };
-
-/// The API server adds this mount, so a manifest doesn't show it.
-const SERVICE_ACCOUNT_DIR: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
+use crate::wellknown::SERVICE_ACCOUNT_DIR;
 
 pub fn check(
     injector: &Injector,

@@ -19,7 +19,7 @@ mod workload;
 use std::sync::Arc;
 
 pub use identity::Identity;
-use k8s_openapi::api::core::v1::{LocalObjectReference, Volume, VolumeMount};
+use k8s_openapi::api::core::v1::{LocalObjectReference, Volume};
 pub use pod::{Container, Pod};
 pub use template::AgentImage;
 pub use workload::Preview;
@@ -234,12 +234,7 @@ impl Injection<'_> {
 
     fn mount(&self, patch: &mut Patch, volume: &str) -> serde_json::Result<()> {
         let folder = self.options.mount_path;
-        let mount = [VolumeMount {
-            name: volume.into(),
-            mount_path: folder.into(),
-            read_only: Some(true),
-            ..VolumeMount::default()
-        }];
+        let mount = [containers::read_only(volume, folder)];
         let spec = &self.pod.spec;
         for (list, containers) in [
             ("initContainers", spec.init_containers.as_deref().unwrap_or_default()),

@@ -55,6 +55,17 @@ fn injects_a_pod_once_and_stores_its_token() {
 }
 
 #[test]
+fn takes_one_call_and_keeps_the_api_token_from_the_agent() {
+    let (site, operator) = Site::start("");
+    let spec = &site.create(&at("shop", "pods"), &pod("web", "web.shop.svc")).unwrap()["spec"];
+    let has_api_token = |container: &Value| container["volumeMounts"].to_string().contains("kube-api-access");
+    let containers = [&spec["containers"][0], &spec["initContainers"][0], &spec["initContainers"][1]];
+    assert_eq!(containers.map(has_api_token), [true, false, false]);
+    let allowed = operator.metric(r#"gatehouse_admissions_total{hook="pods",outcome="allowed"}"#);
+    assert_eq!((operator.metric(PATCHED), allowed), (1, 0));
+}
+
+#[test]
 fn each_name_policy_holds_at_admission() {
     let site = Site::empty();
     site.enabled_namespace("other");

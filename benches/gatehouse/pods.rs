@@ -9,12 +9,14 @@ use crate::{
     process::Process,
     support::{
         cluster::Cluster,
-        kube::{annotated, at, pod, with},
+        kube::{VALIDATING, annotated, at, pod, with},
         space::{Space, gated, is_ready},
-        text, until,
+        until,
     },
     table::{Table, percentile, show},
 };
+
+const UNHOOKED: &str = "unhooked";
 
 pub fn measure(table: &mut Table) {
     let cluster = Cluster::alone(SERVICE_ACCOUNT);
@@ -25,35 +27,53 @@ pub fn measure(table: &mut Table) {
 }
 
 fn creation(cluster: &Cluster, space: &Space<'_>, table: &mut Table) {
-    cluster.namespace("unhooked", &json!({"pod-security.kubernetes.io/enforce": "restricted"}));
-    let asking = gated(typical_pod(&space.name, 2));
-    let plain =
-        |namespace| with(gated(typical_pod(namespace, 2)), &json!({"metadata": {"annotations": null}}));
-    let create = |pod: &Value| {
-        let (path, started) = (at(text(&pod["metadata"]["namespace"]), "pods"), Instant::now());
+    let create = |namespace: &str, pod: &Value| {
+        let (path, started) = (at(namespace, "pods"), Instant::now());
         cluster.create(&path, pod).unwrap();
         started.elapsed()
     };
+    let asking = with(gated(typical_pod(&space.name, 2)), &json!({"metadata": {"namespace": null}}));
+    let plain = with(asking.clone(), &json!({"metadata": {"annotations": null}}));
+    let admitted = cluster.dry_run(&space.at("pods"), &asking).unwrap();
+    let injected = with(
+        asking.clone(),
+        &json!({"metadata": {"annotations": admitted["metadata"]["annotations"]}, "spec": admitted["spec"]}),
+    );
+    unhook(cluster);
 
     let before = cluster.metric("gatehouse_admissions_total");
-    let unannotated = plain(&space.name);
-    (0..200).for_each(|_| _ = create(&unannotated));
+    (0..200).for_each(|_| _ = create(&space.name, &plain));
     let calls = cluster.metric("gatehouse_admissions_total") - before;
     table.at_most("Calls to the operator for 200 pods with no annotation", calls, 0.0, "", "");
 
-    let unhooked = plain("unhooked");
-    let (ours, base): (Vec<_>, Vec<_>) = (0..1000).map(|_| (create(&asking), create(&unhooked))).unzip();
-    let [[p50, p99], [base_p50, base_p99]] =
-        [ours, base].map(|times| [50, 99].map(|at| percentile(times.clone(), at)));
-    let detail =
-        format!("{} against {}; p99 {} against {}", show(p50), show(base_p50), show(p99), show(base_p99));
-    table.at_most(
-        "Pod creation, p50, `serviceAccount`, against no webhook",
-        p50.div_duration_f64(base_p50),
-        1.3,
-        "×",
-        &detail,
-    );
+    // The cases take turns, so that all meet the same noise.
+    let cases = [
+        ("no webhook", UNHOOKED, &plain),
+        ("no annotation", &space.name, &plain),
+        ("already injected, no webhook", UNHOOKED, &injected),
+        ("already injected, so a call but no patch", &space.name, &injected),
+        ("injected by the webhook", &space.name, &asking),
+    ];
+    let rounds: Vec<_> = (0..500).map(|_| cases.map(|(_, namespace, pod)| create(namespace, pod))).collect();
+    let time = |case: usize, percent| percentile(rounds.iter().map(|round| round[case]).collect(), percent);
+    table.ratio("Pod creation, p50, `serviceAccount`, against no webhook", time(4, 50), time(0, 50), 1.3);
+    for (case, (name, ..)) in cases.iter().enumerate() {
+        let result = format!("p50 {}, p99 {}", show(time(case, 50)), show(time(case, 99)));
+        table.aside(&format!("Pod creation: {name}"), &result);
+    }
+}
+
+/// Makes a namespace that no hook selects. The one that warns sees every namespace, and the API server
+/// spends time on its match condition even when it makes no call.
+fn unhook(cluster: &Cluster) {
+    cluster.namespace(UNHOOKED, &json!({"pod-security.kubernetes.io/enforce": "restricted"}));
+    let others = json!({"key": "kubernetes.io/metadata.name", "operator": "NotIn", "values": [UNHOOKED]});
+    let mut hooks = cluster.get(VALIDATING).unwrap()["webhooks"].take();
+    for hook in hooks.as_array_mut().unwrap() {
+        hook["namespaceSelector"] = json!({"matchExpressions": [others]});
+    }
+    let paused = json!({"annotations": {"gatehouse.dev/pause-repair": "true"}});
+    cluster.patch(VALIDATING, &json!({"metadata": paused, "webhooks": hooks})).unwrap();
 }
 
 fn start(cluster: &Cluster, space: &Space<'_>, table: &mut Table) {
@@ -61,6 +81,7 @@ fn start(cluster: &Cluster, space: &Space<'_>, table: &mut Table) {
         let started = Instant::now();
         space.create(&pod("timed", common_name));
         while !is_ready(&space.get("timed")) {
+            assert!(started.elapsed() < Duration::from_mins(1), "the pod does not start");
             std::thread::sleep(Duration::from_millis(20));
         }
         let took = started.elapsed();

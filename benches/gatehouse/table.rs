@@ -10,9 +10,12 @@ impl Table {
     pub fn at_most(&mut self, measure: &str, value: f64, limit: f64, unit: &str, detail: &str) {
         let verdict = if value <= limit { "met" } else { "**missed**" };
         let detail = if detail.is_empty() { String::new() } else { format!(" ({detail})") };
-        let row = format!("| {measure} | {}{unit}{detail} | {limit}{unit} | {verdict} |", round(value));
-        eprintln!("{row}");
-        self.0.push(row);
+        self.push(format!("| {measure} | {}{unit}{detail} | {limit}{unit} | {verdict} |", round(value)));
+    }
+
+    /// A figure that has no target, and explains one that has.
+    pub fn aside(&mut self, measure: &str, result: &str) {
+        self.push(format!("| {measure} | {result} | | |"));
     }
 
     pub fn ratio(&mut self, measure: &str, ours: Duration, base: Duration, limit: f64) {
@@ -27,6 +30,11 @@ impl Table {
 
     pub fn seconds(&mut self, measure: &str, took: Duration, limit: f64, detail: &str) {
         self.at_most(measure, took.as_secs_f64(), limit, " s", detail);
+    }
+
+    fn push(&mut self, row: String) {
+        eprintln!("{row}");
+        self.0.push(row);
     }
 }
 

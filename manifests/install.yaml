@@ -358,8 +358,8 @@ spec:
             limits:
               memory: 256Mi
             requests:
-              cpu: 20m
-              memory: 48Mi
+              cpu: 100m
+              memory: 32Mi
           securityContext:
             allowPrivilegeEscalation: false
             capabilities:

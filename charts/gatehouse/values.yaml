@@ -129,10 +129,11 @@ networkPolicy:
 podDisruptionBudget:
   enabled: true
 
+# docs/performance.md has the measurements behind these.
 resources:
   requests:
-    cpu: 20m
-    memory: 48Mi
+    cpu: 100m
+    memory: 32Mi
   limits:
     memory: 256Mi
 

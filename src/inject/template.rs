@@ -139,14 +139,15 @@ pub fn enrolment_volume(name: String) -> Volume {
     }
 }
 
-/// Both requests and limits, because a ResourceQuota can demand either.
+/// Both requests and limits, because a ResourceQuota can demand either. The runtime starts the container
+/// and its hook under the CPU limit, and half of this one delays a pod by half a second.
 fn resources() -> ResourceRequirements {
     let amounts = |cpu: &str, memory: &str| {
         Some([("cpu".into(), Quantity(cpu.into())), ("memory".into(), Quantity(memory.into()))].into())
     };
     ResourceRequirements {
         requests: amounts("1m", "8Mi"),
-        limits: amounts("250m", "32Mi"),
+        limits: amounts("500m", "32Mi"),
         ..ResourceRequirements::default()
     }
 }

@@ -1,9 +1,18 @@
 //! Keeps the trust bundle in every enabled namespace. A bundle stays when its namespace opts out,
 //! since pods may still mount it.
+//!
+//! A watch keeps a checksum of each bundle, so a change of the roots costs one call for each namespace, and a
+//! restart costs none.
 
-use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Instant};
+use std::{
+    collections::{BTreeMap, HashMap},
+    convert::Infallible,
+    mem,
+    sync::Arc,
+    time::Instant,
+};
 
-use futures::StreamExt;
+use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1::{ConfigMap, Namespace};
 use kube::{
     Api, Client, ResourceExt,
@@ -13,14 +22,15 @@ use kube_runtime::{
     Controller,
     controller::{self, Action},
     reflector::{self, ObjectRef},
-    watcher,
+    watcher::{self, Event, watcher},
 };
+use parking_lot::Mutex;
 use serde_json::json;
 use tokio::sync::watch;
 use tokio_stream::wrappers::WatchStream;
 use tracing::info;
 
-use super::{backoff::ObjectBackoff, cached, drive};
+use super::{backoff::ObjectBackoff, cached, drive, logged};
 use crate::{
     cluster::{
         self, Result,
@@ -31,7 +41,7 @@ use crate::{
     config::BaseUrl,
     inject::AuthorityUrls,
     issuer::LiveIssuer,
-    pki::Cert,
+    pki::{Cert, sha256_hex},
     wellknown::{
         ADDITIONAL_ROOTS_KEY, AUTHORITY_IP_URL_KEY, AUTHORITY_URL_KEY, BUNDLE_CONFIG_MAP, BUNDLE_KEY,
         ENABLED_SELECTOR, FIELD_MANAGER, STEP_CA_URL_KEY,
@@ -40,24 +50,51 @@ use crate::{
 
 type Enabled = Slim<Namespace>;
 
+/// The entries that Gatehouse writes. It leaves any others alone.
+const KEYS: [&str; 5] =
+    [BUNDLE_KEY, ADDITIONAL_ROOTS_KEY, AUTHORITY_URL_KEY, AUTHORITY_IP_URL_KEY, STEP_CA_URL_KEY];
+
 pub struct Publisher {
     pub client: Client,
     pub issuer: LiveIssuer,
     pub authority: watch::Receiver<AuthorityUrls>,
     pub events: Events,
     pub backoff: ObjectBackoff,
+    pub published: Mutex<Published>,
+}
+
+/// The checksum of each bundle in the cluster, by namespace.
+#[derive(Default)]
+pub struct Published {
+    /// `None` until the first list is complete.
+    checksums: Option<HashMap<String, String>>,
+    /// The list that is under way.
+    listed: HashMap<String, String>,
 }
 
 pub async fn run(publisher: Publisher) -> Infallible {
-    let Publisher { client, issuer, authority, .. } = &publisher;
-    let bundles = Api::<Slim<ConfigMap>>::all(client.clone());
-    let paged = || watcher::Config::default().page_size(4 * slim::PAGE_SIZE);
-    let enabled = watcher(Api::<Enabled>::all(client.clone()), paged().labels(ENABLED_SELECTOR));
-    let (store, writer) = reflector::store();
-    let results = Controller::for_stream(cached(enabled, writer), store)
-        .watches(bundles, paged().fields(&namespaces::bundle_selector()), |bundle| {
-            bundle.namespace().map(|name| ObjectRef::new(&name))
+    let publisher = Arc::new(publisher);
+    let Publisher { client, issuer, authority, .. } = &*publisher;
+    let enabled = watcher::Config::default().page_size(4 * slim::PAGE_SIZE).labels(ENABLED_SELECTOR);
+    let enabled = watcher(Api::<Enabled>::all(client.clone()), enabled);
+    let (store, writer) = reflector::store::<Enabled>();
+
+    let bundles =
+        watcher::Config::default().page_size(slim::PAGE_SIZE).fields(&namespaces::bundle_selector());
+    let bundles = logged("trust bundles", watcher(Api::<ConfigMap>::all(client.clone()), bundles));
+    let (owner, all) = (publisher.clone(), store.clone());
+    let affected = bundles.flat_map(move |event| {
+        owner.published.lock().apply(&event);
+        stream::iter(match event {
+            Event::Apply(bundle) | Event::Delete(bundle) => Vec::from_iter(bundle.namespace()),
+            // A list has no event for a bundle that was deleted while the watch was down.
+            Event::InitDone => all.state().iter().map(|namespace| namespace.name_any()).collect(),
+            Event::Init | Event::InitApply(_) => Vec::new(),
         })
+    });
+
+    let results = Controller::for_stream(cached(enabled, writer), store)
+        .reconcile_on(affected.map(|name| ObjectRef::new(&name)))
         .reconcile_all_on(WatchStream::from_changes(issuer.clone()).map(drop))
         .reconcile_all_on(WatchStream::from_changes(authority.clone()).map(drop))
         .with_config(controller::Config::default().concurrency(8))
@@ -67,9 +104,9 @@ pub async fn run(publisher: Publisher) -> Infallible {
             |namespace, _, publisher: Arc<Publisher>| {
                 Action::requeue(publisher.backoff.failed(&namespace.name_any(), Instant::now()))
             },
-            Arc::new(publisher),
+            publisher.clone(),
         );
-    drive("namespaces and trust bundles", results).await
+    drive("enabled namespaces", results).await
 }
 
 async fn reconcile(namespace: Arc<Enabled>, publisher: Arc<Publisher>) -> Result<Action> {
@@ -95,14 +132,13 @@ async fn publish(namespace: &str, publisher: &Publisher) -> Result<()> {
         return Ok(());
     }
     let wanted = BTreeMap::from([
-        (BUNDLE_KEY, Cert::bundle(issuer.roots.published())),
-        (ADDITIONAL_ROOTS_KEY, Cert::bundle(issuer.roots.additional())),
-        (AUTHORITY_URL_KEY, by_name.to_string()),
-        (AUTHORITY_IP_URL_KEY, by_address.unwrap_or(by_name).to_string()),
-        (STEP_CA_URL_KEY, issuer.signer.step_ca_url().map(BaseUrl::to_string).unwrap_or_default()),
+        (BUNDLE_KEY.into(), Cert::bundle(issuer.roots.published())),
+        (ADDITIONAL_ROOTS_KEY.into(), Cert::bundle(issuer.roots.additional())),
+        (AUTHORITY_URL_KEY.into(), by_name.to_string()),
+        (AUTHORITY_IP_URL_KEY.into(), by_address.unwrap_or(by_name).to_string()),
+        (STEP_CA_URL_KEY.into(), issuer.signer.step_ca_url().map(BaseUrl::to_string).unwrap_or_default()),
     ]);
-    let found = namespaces::bundle(&publisher.client, namespace).await?.unwrap_or_default();
-    if wanted.iter().any(|(key, value)| found.get(*key) != Some(value)) {
+    if publisher.published.lock().needs_write(namespace, &wanted) {
         let bundle = json!({
             "apiVersion": "v1",
             "kind": "ConfigMap",
@@ -114,4 +150,67 @@ async fn publish(namespace: &str, publisher: &Publisher) -> Result<()> {
         info!(namespace, "published the trust bundle");
     }
     Ok(())
+}
+
+impl Published {
+    fn apply(&mut self, event: &Event<ConfigMap>) {
+        let namespace = |bundle: &ConfigMap| bundle.namespace().unwrap_or_default();
+        match (event, &mut self.checksums) {
+            (Event::Init, _) => self.listed.clear(),
+            (Event::InitDone, checksums) => *checksums = Some(mem::take(&mut self.listed)),
+            (Event::InitApply(bundle), _) => {
+                self.listed.insert(namespace(bundle), checksum(bundle.data.as_ref()));
+            }
+            (Event::Apply(bundle), Some(checksums)) => {
+                checksums.insert(namespace(bundle), checksum(bundle.data.as_ref()));
+            }
+            (Event::Delete(bundle), Some(checksums)) => drop(checksums.remove(&namespace(bundle))),
+            (Event::Apply(_) | Event::Delete(_), None) => {}
+        }
+    }
+
+    /// False until the first list is complete. Every namespace is reconciled again at that point.
+    fn needs_write(&self, namespace: &str, wanted: &BTreeMap<String, String>) -> bool {
+        self.checksums.as_ref().is_some_and(|all| all.get(namespace) != Some(&checksum(Some(wanted))))
+    }
+}
+
+fn checksum(entries: Option<&BTreeMap<String, String>>) -> String {
+    sha256_hex(json!(KEYS.map(|key| entries?.get(key))).to_string().as_bytes())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn writes_only_a_bundle_that_is_known_to_be_missing_or_different() {
+        let wanted = BTreeMap::from(KEYS.map(|key| (key.to_owned(), String::new())));
+        let bundle = |namespace: &str, key: &str, value: &str| {
+            let mut bundle = ConfigMap { data: Some(wanted.clone()), ..ConfigMap::default() };
+            bundle.data.get_or_insert_default().insert(key.into(), value.into());
+            bundle.metadata.namespace = Some(namespace.into());
+            bundle
+        };
+        let right = |namespace| bundle(namespace, "theirs", "kept");
+        let mut published = Published::default();
+        let mut stale_after = |events: &[Event<ConfigMap>]| {
+            for event in events {
+                published.apply(event);
+            }
+            ["a", "b"].map(|namespace| published.needs_write(namespace, &wanted))
+        };
+        assert_eq!(stale_after(&[Event::Init, Event::InitApply(right("a"))]), [false, false]);
+        assert_eq!(stale_after(&[Event::InitDone]), [false, true]);
+        for key in KEYS {
+            assert_eq!(stale_after(&[Event::Apply(bundle("a", key, "edited"))]), [true, true]);
+        }
+        assert_eq!(stale_after(&[Event::Apply(right("a")), Event::Apply(right("b"))]), [false, false]);
+        assert_eq!(stale_after(&[Event::Delete(right("b"))]), [false, true]);
+
+        // The first of these lists breaks off, and `a` is deleted before the second.
+        let lists = [Event::Init, Event::InitApply(right("a")), Event::Init, Event::InitApply(right("b"))];
+        assert_eq!(stale_after(&lists), [false, true]);
+        assert_eq!(stale_after(&[Event::InitDone]), [true, false]);
+    }
 }

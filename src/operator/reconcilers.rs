@@ -55,6 +55,7 @@ pub fn spawn(services: &Services<'_>, serving: &ServingCa, registrar: Option<Rc<
         authority: addresses.authority.subscribe(),
         events: events.clone(),
         backoff: ObjectBackoff::default(),
+        published: Mutex::default(),
     };
     tasks.spawn("trust-bundles", trust_bundle::run(publisher));
     let publish = {

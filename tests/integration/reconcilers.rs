@@ -87,6 +87,39 @@ fn keeps_the_bundle_in_enabled_namespaces_only() {
 }
 
 #[test]
+fn a_restart_makes_no_call_for_a_bundle_and_a_new_root_makes_one() {
+    const TEAMS: u64 = 60;
+    let (site, operator) = Site::start("");
+    for index in 0..TEAMS {
+        site.enabled_namespace(&format!("team-{index}"));
+    }
+    let await_roots = |count: usize| {
+        until("every bundle to have the roots", || {
+            let bundles = site.list("/api/v1/configmaps?fieldSelector=metadata.name=gatehouse-ca-bundle");
+            let has_them =
+                |bundle: &&Value| text(&bundle["data"]["ca.crt"]).matches("BEGIN").count() == count;
+            bundles.iter().filter(has_them).count() as u64 == TEAMS + 1
+        });
+    };
+    await_roots(1);
+    operator.stop();
+
+    let calls = || {
+        [r#"verb="GET""#, r#"verb="APPLY""#].map(|verb| site.requests(&[r#"resource="configmaps""#, verb]))
+    };
+    let before: u64 = calls().iter().sum();
+    site.delete(&at("shop", "configmaps/gatehouse-ca-bundle")).unwrap();
+    let _operator = site.replica(&[]);
+    await_roots(1);
+    site.gatehouse(&["ca", "rotate"]).unwrap();
+    await_roots(2);
+    until("the writes to be counted", || calls().iter().sum::<u64>() > before + TEAMS);
+    // The count includes a few reads by the CLI and the control plane.
+    let after = calls();
+    assert!(after.iter().sum::<u64>() - before < 2 * TEAMS, "{before} calls before, and {after:?} after");
+}
+
+#[test]
 fn one_replica_leads_through_a_partition_a_kill_and_a_shutdown() {
     let (site, first) = Site::start("");
     first.await_lead();

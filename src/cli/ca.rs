@@ -3,6 +3,7 @@
 use std::{path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
+use futures::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep};
 
@@ -177,8 +178,8 @@ async fn await_leader<T>(store: &CaStore, answer: impl Fn(&Notes) -> Option<T>) 
 }
 
 async fn pods_that_keep_their_roots(installed: &Installed) -> Result<Vec<String>> {
-    let mut names = Vec::new();
-    for namespace in namespaces::enabled(&installed.client).await? {
+    let of_namespace = async |namespace: String| {
+        let mut names = Vec::new();
         let collect = |pod: Pod| {
             let follows_roots = pod.has_our_renewer() || pod.agents().next().is_none();
             if pod.annotation(annotations::STATUS).is_some() && !pod.has_finished() && !follows_roots {
@@ -186,6 +187,11 @@ async fn pods_that_keep_their_roots(installed: &Installed) -> Result<Vec<String>
             }
         };
         pods::for_each(&installed.client, Some(&namespace), collect).await?;
-    }
-    Ok(names)
+        Ok(names)
+    };
+    stream::iter(namespaces::enabled(&installed.client).await?)
+        .map(of_namespace)
+        .buffered(8)
+        .try_concat()
+        .await
 }

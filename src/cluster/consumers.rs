@@ -41,7 +41,7 @@ impl Consumers {
 
     /// Whether nobody is [behind](Self::behind). A rotation keeps asking, so it stops at the first one.
     pub async fn all_have(&self, apis: &CertificateApis, roots: &[Cert]) -> Result<bool> {
-        Ok(namespaces::lacking(&self.client, roots, 1).await?.is_empty()
+        Ok(!namespaces::any_lacking(&self.client, roots).await?
             && self.others_behind(apis, roots).await?.is_empty())
     }
 

@@ -34,6 +34,8 @@ use serde::de::DeserializeOwned;
 
 use crate::telemetry::with_causes;
 
+const LIST_PAGE_SIZE: u32 = 4 * slim::PAGE_SIZE;
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Debug, thiserror::Error)]
@@ -124,7 +126,7 @@ fn listed<K: Clone + DeserializeOwned + Debug>(
     api: Api<K>,
     params: ListParams,
 ) -> impl Stream<Item = Result<K>> {
-    let pages = stream::try_unfold((api, Some(params.limit(4 * slim::PAGE_SIZE))), async |(api, params)| {
+    let pages = stream::try_unfold((api, Some(params.limit(LIST_PAGE_SIZE))), async |(api, params)| {
         let Some(params) = params else { return Ok::<_, Error>(None) };
         let page = api.list(&params).await?;
         let next = page

@@ -8,11 +8,11 @@ use std::{
     sync::Arc,
 };
 
-use futures::{Stream, TryStreamExt};
+use futures::{Stream, StreamExt, TryStreamExt};
 use k8s_openapi::api::core::v1::{ConfigMap, Namespace};
-use kube::{Api, Client, api::ListParams};
+use kube::{Api, Client, api::ListParams, core::ObjectMeta};
 
-use super::{Result, listed, slim::Slim};
+use super::{LIST_PAGE_SIZE, Result, listed, slim::Slim};
 use crate::{
     pki::Cert,
     policy::{self, ClosedNamespace, value_of},
@@ -21,9 +21,13 @@ use crate::{
 
 /// Read live, so that taking the label off has effect at once.
 pub async fn is_enabled(client: &Client, name: &str) -> Result<bool> {
+    Ok(if_enabled(client, name).await?.is_some())
+}
+
+async fn if_enabled(client: &Client, name: &str) -> Result<Option<ObjectMeta>> {
     let namespace = Api::<Namespace>::all(client.clone()).get_metadata_opt(name).await?;
     let (key, value) = ENABLED_LABEL;
-    Ok(namespace.is_some_and(|namespace| value_of(namespace.metadata.labels.as_ref(), key) == Some(value)))
+    Ok(namespace.map(|it| it.metadata).filter(|it| value_of(it.labels.as_ref(), key) == Some(value)))
 }
 
 /// Whether pods in the namespace get certificates, and if not, why.
@@ -50,6 +54,21 @@ pub async fn enabled(client: &Client) -> Result<BTreeSet<String>> {
         .try_filter_map(name)
         .try_collect()
         .await
+}
+
+/// Whether any namespace is [`lacking`]. A rotation keeps asking, and until it is nearly done, a sample of the bundles
+/// answers that without a list of all namespaces.
+pub async fn any_lacking(client: &Client, roots: &[Cert]) -> Result<bool> {
+    let wanted = Cert::bundle(roots);
+    let sample = all_bundles(client).take(LIST_PAGE_SIZE as usize);
+    let stale =
+        pin!(sample.try_filter(|(_, bundle)| ready(own_roots(bundle) != Some(&wanted)))).try_next().await?;
+    if let Some((name, _)) = stale
+        && if_enabled(client, &name).await?.is_some_and(|namespace| namespace.deletion_timestamp.is_none())
+    {
+        return Ok(true);
+    }
+    Ok(!lacking(client, roots, 1).await?.is_empty())
 }
 
 /// The enabled namespaces that don't have exactly these roots as their own. It stops reading once it has found `enough`.

@@ -97,7 +97,8 @@ pub async fn run(publisher: Publisher) -> Infallible {
         .reconcile_on(affected.map(|name| ObjectRef::new(&name)))
         .reconcile_all_on(WatchStream::from_changes(issuer.clone()).map(drop))
         .reconcile_all_on(WatchStream::from_changes(authority.clone()).map(drop))
-        .with_config(controller::Config::default().concurrency(8))
+        // Twice what the Services' Secrets get, because a rotation waits for the bundles and not for the Secrets.
+        .with_config(controller::Config::default().concurrency(16))
         .trigger_backoff(cluster::watch_backoff())
         .run(
             reconcile,

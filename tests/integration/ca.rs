@@ -114,6 +114,11 @@ fn a_rotation_survives_a_kill_and_waits_for_every_bundle() {
     .unwrap();
     let stored = |key: &str| site.get(WORKLOAD_CA).unwrap()["data"][key].clone();
 
+    // Its bundle is the first in a list and never gets the new root, which must not hold up the rotation.
+    site.namespace("abandoned", &json!({}));
+    let bundle = json!({"metadata": {"name": "gatehouse-ca-bundle"}, "data": {"ca.crt": old}});
+    let abandoned = site.create(&at("abandoned", "configmaps"), &bundle).unwrap();
+
     let rules = site.revoke("patch", "configmaps");
     let report = site.gatehouse(&["ca", "rotate"]).unwrap();
     assert!(report.contains("shop/once") && !report.contains("shop/early"), "{report}");
@@ -132,6 +137,7 @@ fn a_rotation_survives_a_kill_and_waits_for_every_bundle() {
         eventually("the switch", || Some(stored("retire-at")).filter(Value::is_string).ok_or("not yet"));
     until("the retirement", || site.bundle("shop") == new);
     assert!(jiff::Timestamp::now() >= unbase64(&retire_at).parse().unwrap());
+    assert_eq!(site.get(&at("abandoned", "configmaps/gatehouse-ca-bundle")).unwrap(), abandoned);
 
     // Its fingerprint and its token are both of the retired root.
     early.enrollment.write("ca.crt", &new);

@@ -189,6 +189,7 @@ async fn pods_that_keep_their_roots(installed: &Installed) -> Result<Vec<String>
         pods::for_each(&installed.client, Some(&namespace), collect).await?;
         Ok(names)
     };
+    // One after another, thousands of namespaces would take minutes.
     stream::iter(namespaces::enabled(&installed.client).await?)
         .map(of_namespace)
         .buffered(8)

@@ -1,5 +1,6 @@
 //! The API server: clients with deadlines, and the reads and writes that several services share.
 
+pub mod bundle;
 pub mod ca_bundles;
 pub mod ca_notes;
 pub mod ca_store;
@@ -33,8 +34,6 @@ use kube_runtime::{utils::Backoff, watcher::ExponentialBackoff};
 use serde::de::DeserializeOwned;
 
 use crate::telemetry::with_causes;
-
-const LIST_PAGE_SIZE: u32 = 4 * slim::PAGE_SIZE;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -126,16 +125,17 @@ fn listed<K: Clone + DeserializeOwned + Debug>(
     api: Api<K>,
     params: ListParams,
 ) -> impl Stream<Item = Result<K>> {
-    let pages = stream::try_unfold((api, Some(params.limit(LIST_PAGE_SIZE))), async |(api, params)| {
-        let Some(params) = params else { return Ok::<_, Error>(None) };
-        let page = api.list(&params).await?;
-        let next = page
-            .metadata
-            .continue_
-            .filter(|token| !token.is_empty())
-            .map(|token| params.continue_token(&token));
-        Ok(Some((stream::iter(page.items.into_iter().map(Ok)), (api, next))))
-    });
+    let pages =
+        stream::try_unfold((api, Some(params.limit(slim::LARGE_PAGE_SIZE))), async |(api, params)| {
+            let Some(params) = params else { return Ok::<_, Error>(None) };
+            let page = api.list(&params).await?;
+            let next = page
+                .metadata
+                .continue_
+                .filter(|token| !token.is_empty())
+                .map(|token| params.continue_token(&token));
+            Ok(Some((stream::iter(page.items.into_iter().map(Ok)), (api, next))))
+        });
     pages.try_flatten()
 }
 

@@ -9,10 +9,15 @@ use std::{
 };
 
 use futures::{Stream, StreamExt, TryStreamExt};
-use k8s_openapi::api::core::v1::{ConfigMap, Namespace};
+use k8s_openapi::api::core::v1::Namespace;
 use kube::{Api, Client, api::ListParams, core::ObjectMeta};
 
-use super::{LIST_PAGE_SIZE, Result, listed, slim::Slim};
+use super::{
+    Result,
+    bundle::{self, Bundle},
+    listed,
+    slim::{LARGE_PAGE_SIZE, Slim},
+};
 use crate::{
     pki::Cert,
     policy::{self, ClosedNamespace, value_of},
@@ -21,10 +26,10 @@ use crate::{
 
 /// Read live, so that taking the label off has effect at once.
 pub async fn is_enabled(client: &Client, name: &str) -> Result<bool> {
-    Ok(if_enabled(client, name).await?.is_some())
+    Ok(metadata_if_enabled(client, name).await?.is_some())
 }
 
-async fn if_enabled(client: &Client, name: &str) -> Result<Option<ObjectMeta>> {
+async fn metadata_if_enabled(client: &Client, name: &str) -> Result<Option<ObjectMeta>> {
     let namespace = Api::<Namespace>::all(client.clone()).get_metadata_opt(name).await?;
     let (key, value) = ENABLED_LABEL;
     Ok(namespace.map(|it| it.metadata).filter(|it| value_of(it.labels.as_ref(), key) == Some(value)))
@@ -60,13 +65,17 @@ pub async fn enabled(client: &Client) -> Result<BTreeSet<String>> {
 /// answers that without a list of all namespaces.
 pub async fn any_lacking(client: &Client, roots: &[Cert]) -> Result<bool> {
     let wanted = Cert::bundle(roots);
-    let sample = all_bundles(client).take(LIST_PAGE_SIZE as usize);
-    let stale =
-        pin!(sample.try_filter(|(_, bundle)| ready(own_roots(bundle) != Some(&wanted)))).try_next().await?;
-    if let Some((name, _)) = stale
-        && if_enabled(client, &name).await?.is_some_and(|namespace| namespace.deletion_timestamp.is_none())
-    {
-        return Ok(true);
+    let sample = all_bundles(client).take(LARGE_PAGE_SIZE as usize);
+    // More than one, because a namespace that has opted out keeps its old bundle.
+    let stale: Vec<_> = sample
+        .try_filter_map(|(name, bundle)| ready(Ok((own_roots(&bundle) != Some(&wanted)).then_some(name))))
+        .take(5)
+        .try_collect()
+        .await?;
+    for name in stale {
+        if metadata_if_enabled(client, &name).await?.is_some_and(|it| it.deletion_timestamp.is_none()) {
+            return Ok(true);
+        }
     }
     Ok(!lacking(client, roots, 1).await?.is_empty())
 }
@@ -136,8 +145,8 @@ async fn part_of_bundles(
 
 /// Each with its namespace.
 fn all_bundles(client: &Client) -> impl Stream<Item = Result<(String, BTreeMap<String, String>)>> {
-    listed(Api::<ConfigMap>::all(client.clone()), ListParams::default().fields(&bundle_selector()))
-        .map_ok(|bundle| (bundle.metadata.namespace.unwrap_or_default(), bundle.data.unwrap_or_default()))
+    listed(Api::<Bundle>::all(client.clone()), ListParams::default().fields(&bundle::selector()))
+        .map_ok(|bundle| (bundle.metadata.namespace.unwrap_or_default(), bundle.data))
 }
 
 fn own_roots(bundle: &BTreeMap<String, String>) -> Option<&str> {
@@ -151,8 +160,8 @@ fn additional_roots(bundle: &BTreeMap<String, String>) -> &str {
 
 /// The entries of one namespace's trust bundle, if it has one.
 pub async fn bundle(client: &Client, namespace: &str) -> Result<Option<BTreeMap<String, String>>> {
-    let bundle = Api::<ConfigMap>::namespaced(client.clone(), namespace).get_opt(BUNDLE_CONFIG_MAP).await?;
-    Ok(bundle.and_then(|bundle| bundle.data))
+    let bundle = Api::<Bundle>::namespaced(client.clone(), namespace).get_opt(BUNDLE_CONFIG_MAP).await?;
+    Ok(bundle.map(|bundle| bundle.data))
 }
 
 /// The roots that pods in the namespace are told to trust.
@@ -160,10 +169,6 @@ pub async fn trusted_roots(client: &Client, namespace: &str) -> Result<Option<Ve
     Ok(bundle(client, namespace)
         .await?
         .and_then(|bundle| Cert::all_from_pem(bundle.get(BUNDLE_KEY)?.as_bytes()).ok()))
-}
-
-pub fn bundle_selector() -> String {
-    format!("metadata.name={BUNDLE_CONFIG_MAP}")
 }
 
 #[cfg(test)]

@@ -16,11 +16,13 @@ use crate::{
 
 /// Metadata can be over 1 MiB, and a page is read whole.
 pub const PAGE_SIZE: u32 = 25;
+/// For lists that a rotation or a start waits for, where fewer calls are worth more memory.
+pub const LARGE_PAGE_SIZE: u32 = 4 * PAGE_SIZE;
 
 #[derive(Clone, Deserialize)]
 #[serde(bound = "")]
 pub struct Slim<K> {
-    #[serde(deserialize_with = "slim")]
+    #[serde(deserialize_with = "metadata")]
     pub metadata: ObjectMeta,
     #[serde(skip)]
     kind: PhantomData<fn() -> K>,
@@ -46,7 +48,7 @@ impl<K: Kind> Slim<K> {
     }
 }
 
-fn slim<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMeta, D::Error> {
+pub(super) fn metadata<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMeta, D::Error> {
     #[derive(Default, Deserialize)]
     #[serde(default, rename_all = "camelCase")]
     struct Kept {

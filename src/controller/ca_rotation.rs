@@ -22,7 +22,7 @@ use crate::{
 
 /// A tick makes no API call unless a step is due.
 const TICK: Duration = Duration::from_secs(1);
-/// Asking whether a root is published lists the cluster's namespaces, and asking whether step-ca can sign calls it.
+/// Asking whether a root is published lists trust bundles, and asking whether step-ca can sign calls it.
 const PROGRESS_CHECK: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]

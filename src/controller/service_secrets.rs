@@ -106,7 +106,7 @@ pub async fn run(reconciler: Reconciler, issuer: LiveIssuer, rules: LiveRules) -
         client: &Client,
         labels: &str,
     ) -> impl futures::Stream<Item = watcher::Result<watcher::Event<Slim<K>>>> + use<K> {
-        let config = watcher::Config::default().labels(labels).page_size(4 * slim::PAGE_SIZE);
+        let config = watcher::Config::default().labels(labels).page_size(slim::LARGE_PAGE_SIZE);
         watcher(Api::all(client.clone()), config).backoff(cluster::watch_backoff())
     }
     let (client, reconciler) = (reconciler.client.clone(), Arc::new(reconciler));

@@ -26,7 +26,16 @@ pub fn entries<'de, D: Deserializer<'de>>(
     deserializer: D,
     keep: impl Fn(&str) -> bool,
 ) -> Result<Option<BTreeMap<String, String>>, D::Error> {
-    struct Entries<F>(F);
+    entries_up_to(MAX_KEPT_BYTES, deserializer, keep)
+}
+
+/// [`entries`] with another limit on the bytes that are kept.
+pub fn entries_up_to<'de, D: Deserializer<'de>>(
+    limit: usize,
+    deserializer: D,
+    keep: impl Fn(&str) -> bool,
+) -> Result<Option<BTreeMap<String, String>>, D::Error> {
+    struct Entries<F>(F, usize);
 
     impl<'de, F: Fn(&str) -> bool> Visitor<'de> for Entries<F> {
         type Value = Option<BTreeMap<String, String>>;
@@ -48,17 +57,18 @@ pub fn entries<'de, D: Deserializer<'de>>(
                 }
                 let value: String = map.next_value()?;
                 bytes += key.len() + value.len();
-                if bytes > MAX_KEPT_BYTES {
-                    return Err(A::Error::custom(
-                        "the labels or annotations are larger than the limit of 256 KiB",
-                    ));
+                if bytes > self.1 {
+                    return Err(A::Error::custom(format!(
+                        "the labels or annotations are larger than the limit of {} KiB",
+                        self.1 >> 10
+                    )));
                 }
                 kept.insert(key.into_owned(), value);
             }
             Ok(Some(kept))
         }
     }
-    deserializer.deserialize_any(Entries(keep))
+    deserializer.deserialize_any(Entries(keep, limit))
 }
 
 /// Hands each item of a list to `add`, which can refuse it with a reason. `None` stands for `null`.

@@ -6,7 +6,7 @@ use crate::{
     local_pod::LocalPod,
     support::{
         assert_has, base64, eventually,
-        kube::{MUTATING, SERVING_CA, WORKLOAD_CA, annotated, assert_refused, at, pod},
+        kube::{MUTATING, NAMESPACES, SERVING_CA, WORKLOAD_CA, annotated, assert_refused, at, pod},
         openssl::{self, CA, P256, Pair},
         site::Site,
         unbase64, until,
@@ -114,11 +114,6 @@ fn a_rotation_survives_a_kill_and_waits_for_every_bundle() {
     .unwrap();
     let stored = |key: &str| site.get(WORKLOAD_CA).unwrap()["data"][key].clone();
 
-    // Its bundle is the first in a list and never gets the new root, which must not hold up the rotation.
-    site.namespace("abandoned", &json!({}));
-    let bundle = json!({"metadata": {"name": "gatehouse-ca-bundle"}, "data": {"ca.crt": old}});
-    let abandoned = site.create(&at("abandoned", "configmaps"), &bundle).unwrap();
-
     let rules = site.revoke("patch", "configmaps");
     let report = site.gatehouse(&["ca", "rotate"]).unwrap();
     assert!(report.contains("shop/once") && !report.contains("shop/early"), "{report}");
@@ -126,7 +121,23 @@ fn a_rotation_survives_a_kill_and_waits_for_every_bundle() {
     until("three refusals", || operator.log().matches("can't publish the trust bundle").count() >= 3);
     site.await_event("gatehouse", "TrustBundleFailed", &["namespace `shop`", "forbidden"]);
     let new = unbase64(&stored("next-root.crt"));
-    assert_eq!(stored("switch-at"), Value::Null, "the switch was set before the bundle had the root");
+    let assert_waits = || {
+        let lists = || site.requests(&[r#"resource="configmaps""#, r#"scope="cluster""#, r#"verb="LIST""#]);
+        // One check makes up to two lists.
+        let enough = lists() + 3;
+        until("the rotation to check the bundles again", || lists() >= enough);
+        assert_eq!(stored("switch-at"), Value::Null, "the switch was set before the bundle had the root");
+    };
+    assert_waits();
+
+    // These are listed first and never get the new root. They must neither hide `shop` nor hold up the rotation.
+    for index in 0..5 {
+        let namespace = format!("abandoned-{index}");
+        site.create(NAMESPACES, &json!({"metadata": {"name": namespace}})).unwrap();
+        let bundle = json!({"metadata": {"name": "gatehouse-ca-bundle"}, "data": {"ca.crt": old}});
+        site.create(&at(&namespace, "configmaps"), &bundle).unwrap();
+    }
+    assert_waits();
 
     site.set_rules(&rules);
     until("the schedule", || stored("switch-at").is_string());
@@ -137,7 +148,7 @@ fn a_rotation_survives_a_kill_and_waits_for_every_bundle() {
         eventually("the switch", || Some(stored("retire-at")).filter(Value::is_string).ok_or("not yet"));
     until("the retirement", || site.bundle("shop") == new);
     assert!(jiff::Timestamp::now() >= unbase64(&retire_at).parse().unwrap());
-    assert_eq!(site.get(&at("abandoned", "configmaps/gatehouse-ca-bundle")).unwrap(), abandoned);
+    assert_eq!(site.bundle("abandoned-0"), old);
 
     // Its fingerprint and its token are both of the retired root.
     early.enrollment.write("ca.crt", &new);

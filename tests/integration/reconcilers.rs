@@ -104,19 +104,33 @@ fn a_restart_makes_no_call_for_a_bundle_and_a_new_root_makes_one() {
     await_roots(1);
     operator.stop();
 
-    let calls = || {
-        [r#"verb="GET""#, r#"verb="APPLY""#].map(|verb| site.requests(&[r#"resource="configmaps""#, verb]))
-    };
-    let before: u64 = calls().iter().sum();
+    // The counts include a few reads by the CLI and the control plane.
+    let count = |verb| site.requests(&[r#"resource="configmaps""#, verb]);
+    let calls = || count(r#"verb="GET""#) + count(r#"verb="APPLY""#);
+    let stopped = calls();
     site.delete(&at("shop", "configmaps/gatehouse-ca-bundle")).unwrap();
     let _operator = site.replica(&[]);
     await_roots(1);
+    site.await_renewals(2);
+    let restarted = calls();
+    assert!(restarted - stopped < TEAMS / 2, "the restart made {} calls", restarted - stopped);
+
     site.gatehouse(&["ca", "rotate"]).unwrap();
     await_roots(2);
-    until("the writes to be counted", || calls().iter().sum::<u64>() > before + TEAMS);
-    // The count includes a few reads by the CLI and the control plane.
-    let after = calls();
-    assert!(after.iter().sum::<u64>() - before < 2 * TEAMS, "{before} calls before, and {after:?} after");
+    site.await_renewals(2);
+    let made = calls() - restarted;
+    assert!((TEAMS..TEAMS * 3 / 2).contains(&made), "the new root took {made} calls");
+}
+
+#[test]
+fn publishes_bundles_that_it_may_not_list() {
+    let (site, operator) = Site::start("");
+    operator.stop();
+    site.revoke("list", "configmaps");
+    let operator = site.replica(&[]);
+    operator.await_log(&["can't watch trust bundles", "forbidden"]);
+    site.enabled_namespace("later");
+    assert_eq!(site.bundle("later"), unbase64(&site.get(WORKLOAD_CA).unwrap()["data"]["root.crt"]));
 }
 
 #[test]

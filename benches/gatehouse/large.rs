@@ -1,27 +1,33 @@
 //! A cluster of 5,000 enabled namespaces, 30,000 annotated pods and 2,000 Services, through a root rotation.
 
-use std::time::{Duration, Instant};
+use std::{
+    io::{BufRead, BufReader},
+    process::Stdio,
+    time::{Duration, Instant},
+};
 
 use serde_json::json;
 
 use crate::{
     admission::SERVICE_ACCOUNT,
-    load,
+    load::{self, wait},
     process::Process,
     secrets::service,
     support::{
-        base64,
+        assert_has, base64,
         cluster::Cluster,
         kube::{Kube, NAMESPACES, WORKLOAD_CA, at, pod},
+        process::gatehouse,
         space::gated,
         text,
     },
-    table::Table,
+    table::{Table, show},
 };
 
 const NAMESPACE_COUNT: usize = 5000;
 const PODS: usize = 30_000;
 const SERVICES: usize = 2000;
+const ROTATE: [&str; 2] = ["ca", "rotate"];
 const QUIET: Duration = Duration::from_secs(5);
 const IDLE: Duration = Duration::from_mins(1);
 
@@ -42,7 +48,7 @@ pub fn measure(table: &mut Table) {
     let writes = calls.of("writes") - before;
     table.aside(
         "Large cluster: a restart, until the operator is idle",
-        &format!("{took:.0?}, with {writes} writes"),
+        &format!("{}, with {writes} writes", show(took)),
     );
 
     let before = [calls.of("writes"), calls.all()];
@@ -62,22 +68,69 @@ pub fn measure(table: &mut Table) {
         "",
     );
 
-    let has = |field: &str| cluster.get(WORKLOAD_CA).unwrap()["data"][field].is_string();
-    let started = Instant::now();
-    cluster.gatehouse(&["ca", "rotate"]).unwrap();
-    wait("the new root to be everywhere", || has("switch-at"));
-    table.seconds("Large cluster: a new root is published and confirmed", started.elapsed(), 34.0, "");
-    for field in ["switch-at", "retire-at"] {
-        calls.await_quiet();
-        cluster.patch(WORKLOAD_CA, &json!({"data": {field: base64("2020-01-01T00:00:00Z")}})).unwrap();
-        wait("the next stage", || !has(field));
-    }
-    calls.await_quiet();
+    let Rotation { confirmed, idle, .. } = rotate(&cluster, &calls, only_start);
+    let detail = format!("after {}, the Services' Secrets have it too", show(idle));
+    table.seconds("Large cluster: a new root is published and confirmed", confirmed, 34.0, &detail);
+    let Rotation { confirmed, command, .. } =
+        rotate(&cluster, &calls, |kube| drop(kube.gatehouse(&ROTATE).unwrap()));
+    let detail = format!("the command takes {}", show(command));
+    table.seconds(
+        "Large cluster: the same while `gatehouse ca rotate` reads every pod",
+        confirmed,
+        34.0,
+        &detail,
+    );
     let rotating = peak();
     let detail = format!(
-        "{filling:.1} while the cluster fills, {starting:.1} at a restart, {rotating:.1} with a rotation"
+        "{filling:.1} while the cluster fills, {starting:.1} at a restart, {rotating:.1} with two rotations"
     );
     table.at_most("Large cluster: operator RSS at its peak", filling.max(rotating), 64.0, " MiB", &detail);
+}
+
+/// How long after the start of a rotation each of these happened.
+struct Rotation {
+    /// The command that started it ended.
+    command: Duration,
+    /// The operator had seen the new root in every trust bundle.
+    confirmed: Duration,
+    idle: Duration,
+}
+
+/// Takes a rotation through all its stages.
+fn rotate(kube: &Kube, calls: &Calls<'_>, start: fn(&Kube)) -> Rotation {
+    let has = |field: &str| kube.get(WORKLOAD_CA).unwrap()["data"][field].is_string();
+    let started = Instant::now();
+    let (confirmed, command) = std::thread::scope(|scope| {
+        let command = scope.spawn(|| {
+            start(kube);
+            started.elapsed()
+        });
+        wait("the new root to be everywhere", || has("switch-at"));
+        (started.elapsed(), command.join().unwrap())
+    });
+    calls.await_quiet();
+    let idle = started.elapsed().saturating_sub(QUIET);
+    let secrets = kube.list("/api/v1/secrets?labelSelector=gatehouse.dev/service-secret");
+    let roots = kube.bundle("team-0");
+    assert_eq!(roots.matches("BEGIN").count(), 2);
+    let roots = base64(&roots);
+    assert_eq!(secrets.iter().filter(|secret| secret["data"]["ca.crt"] == roots).count(), SERVICES);
+
+    for field in ["switch-at", "retire-at"] {
+        kube.patch(WORKLOAD_CA, &json!({"data": {field: base64("2020-01-01T00:00:00Z")}})).unwrap();
+        wait("the next stage", || !has(field));
+        calls.await_quiet();
+    }
+    Rotation { command, confirmed, idle }
+}
+
+/// Ends the command before it reads the pods, which leaves the same work as in a rotation that starts on schedule.
+fn only_start(kube: &Kube) {
+    let mut command = kube.aimed(gatehouse()).args(ROTATE).stdout(Stdio::piped()).spawn().unwrap();
+    let first_line = BufReader::new(command.stdout.as_mut().unwrap()).lines().next();
+    command.kill().unwrap();
+    command.wait().unwrap();
+    assert_has(first_line.unwrap().unwrap(), &["Rotation started"]);
 }
 
 fn fill(cluster: &Cluster) {
@@ -109,14 +162,6 @@ fn fill(cluster: &Cluster) {
     });
     #[expect(clippy::cast_precision_loss, reason = "the number is small")]
     wait("the leader to track them all", || cluster.metric("gatehouse_pod_certificates") >= PODS as f64);
-}
-
-fn wait(what: &str, mut is_done: impl FnMut() -> bool) {
-    let started = Instant::now();
-    while !is_done() {
-        assert!(started.elapsed() < Duration::from_mins(10), "gave up waiting for {what}");
-        std::thread::sleep(Duration::from_millis(500));
-    }
 }
 
 /// The operator's calls, as the API server counts them for FlowSchemas that match only its account.

@@ -3,6 +3,7 @@
 use futures::{StreamExt, stream};
 use reqwest::{Certificate, Client, ClientBuilder, RequestBuilder};
 use serde_json::{Value, json};
+use std::time::{Duration, Instant};
 
 use crate::support::{
     assert_has,
@@ -71,4 +72,13 @@ pub fn in_parallel(count: usize, work: impl Fn(usize) + Sync) {
             scope.spawn(move || (first..count).step_by(CONNECTIONS).for_each(work));
         }
     });
+}
+
+/// For the slow work of a full cluster, which frequent polling would slow further.
+pub fn wait(what: &str, mut is_done: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !is_done() {
+        assert!(started.elapsed() < Duration::from_mins(10), "gave up waiting for {what}");
+        std::thread::sleep(Duration::from_millis(500));
+    }
 }

@@ -17,6 +17,7 @@ mod scale;
 mod secrets;
 mod table;
 
+use support::{cluster::Cluster, kube::NAMESPACES};
 use table::Table;
 
 type Part = (&'static str, fn(&mut Table));
@@ -42,9 +43,17 @@ fn main() {
     let mut table = Table::default();
     for (name, measure) in PARTS {
         if chosen.is_empty() || chosen.iter().any(|wanted| wanted == name) {
+            await_empty_cluster();
             eprintln!("Measuring {name}");
             measure(&mut table);
         }
     }
     print!("{table}");
+}
+
+/// The namespaces of the last part take a while to go, and the operator would hold their objects in memory.
+fn await_empty_cluster() {
+    let cluster = Cluster::empty();
+    let terminating = format!("{NAMESPACES}?fieldSelector=status.phase=Terminating");
+    load::wait("the last part's namespaces to go", || cluster.list(&terminating).is_empty());
 }

@@ -43,6 +43,9 @@ use crate::{memory, pki::Cert};
 /// Further sockets wait in the kernel's backlog.
 const MAX_SOCKETS: usize = 16384;
 const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(5);
+/// Longer than Go's 90 s, so that it is the API server that closes an idle connection. A review that it
+/// sends just as we close one fails, and is not retried.
+const IDLE_DEADLINE: Duration = Duration::from_mins(2);
 
 type Stream = Metered<Either<Box<TlsStream<TcpStream>>, TcpStream>>;
 
@@ -102,8 +105,9 @@ impl Listener {
                 })
             });
             let http = HttpService::build()
-                // Longer than Go's 90 s, so that it is the API server that closes an idle connection.
-                .keep_alive(Duration::from_mins(2))
+                .keep_alive(IDLE_DEADLINE)
+                // This covers the wait for the first request, and in a burst the API server opens spare connections.
+                .client_request_timeout(IDLE_DEADLINE)
                 .client_disconnect_timeout(Duration::from_secs(1))
                 .h1_write_buffer_size(ALLOWANCE / 2)
                 .graceful_shutdown_signal(move || {

@@ -1,7 +1,7 @@
 //! Bad and hostile traffic gets a quick answer, and the operator's account reaches no further than it must.
 
 use std::{
-    io::Write,
+    io::{BufRead, BufReader, Read, Write},
     net::TcpStream,
     sync::atomic::{AtomicBool, Ordering},
     time::{Duration, Instant},
@@ -14,7 +14,9 @@ use crate::local_pod::LocalPod;
 use crate::support::{
     Scratch,
     authority::{AUDIENCE, client},
-    eventually, has,
+    eventually,
+    flood::{self, Target},
+    has,
     kube::{Answer, SERVING_CA, assert_refused, at, await_refusal, pod, send, with},
     openssl::{self, P256},
     process::Daemon,
@@ -98,6 +100,23 @@ fn bad_reviews_get_a_4xx_or_a_denial_with_the_cause() {
         asked.map_or_else(|both| both, |(answer, _)| answer),
         &["413", "limit of 7168 KiB"],
     );
+}
+
+/// In a burst, the API server opens more connections than it turns out to need, and keeps them for later.
+#[test]
+fn a_spare_connection_stays_open_for_its_first_review() {
+    let (site, operator) = Site::start("");
+    let roots = unbase64(&site.get(SERVING_CA).unwrap()["data"]["root.crt"]);
+    let mut spare = Target::new(&operator.webhooks, &roots).send(b"").unwrap();
+    // A socket that never starts its handshake is closed at the end of the short deadlines.
+    for _ in 0..2 {
+        assert_eq!(TcpStream::connect(&operator.webhooks).unwrap().read(&mut [0]).unwrap(), 0);
+    }
+
+    let request = json!({"uid": "1", "kind": {"group": "", "kind": "Pod"}, "namespace": "shop", "operation": "CREATE", "object": pod("web", "web.shop.svc")});
+    let review = json!({"request": request}).to_string();
+    spare.write_all(&flood::post("/mutate", "", review.len(), &review)).unwrap();
+    assert_eq!(BufReader::new(spare).lines().next().unwrap().unwrap(), "HTTP/1.1 200 OK");
 }
 
 #[test]

@@ -89,10 +89,10 @@ apt_unpack_all() {
   echo "$*" >"$folder/pins"
 }
 
-# go_build PROGRAM DIRECTORY: builds one of the programs under hack/step-ca.
+# go_build PROGRAM DIRECTORY: builds one of the programs under hack/step-ca, afresh when it or Go has changed.
 go_build() {
   local program=$TOOLS/bin/$1 source=$ROOT/hack/step-ca/$2/main.go
-  [[ $program -nt $source ]] && return
+  [[ $program -nt $source && $program -nt $ROOT/hack/go && $(go version "$program") == *": $(go env GOVERSION)" ]] && return
   note "Building $1"
   "$ROOT/hack/go" build -o "$program.new" "$source"
   mv "$program.new" "$program"

@@ -12,7 +12,7 @@ use super::{
     Scratch,
     authority::{Authority, SERVICE_NAME},
     eventually, items,
-    kube::{Kube, LEASE, MUTATING, SERVING_CA, WORKLOAD_CA, at},
+    kube::{Kube, LEASE, MUTATING, NAMESPACES, SERVING_CA, WORKLOAD_CA, at},
     process::{gatehouse, run, tool},
     project, released,
     space::Space,
@@ -222,6 +222,9 @@ fn wipe(kube: &Kube) {
     for path in [WORKLOAD_CA, SERVING_CA, LEASE] {
         kube.delete(path).ok();
     }
+    // The plain manifest labels the namespace `restricted`, which would keep out a replica on the host's network.
+    let unlabeled = serde_json::json!({"metadata": {"labels": {"pod-security.kubernetes.io/enforce": null}}});
+    kube.patch(&format!("{NAMESPACES}/gatehouse"), &unlabeled).ok();
     kube.kubectl(&["delete", "configmaps", "-A", "--field-selector=metadata.name=gatehouse-ca-bundle"])
         .unwrap();
 }

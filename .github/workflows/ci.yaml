@@ -21,7 +21,7 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
-          # The upgrade test builds the last release from the history.
+          # The upgrade test builds the releases from the history.
           fetch-depth: 0
       - name: Install the Rust that Cargo.toml asks for
         run: |

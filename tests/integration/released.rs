@@ -1,4 +1,4 @@
-//! Everything that the last release accepted is still accepted. The lists come from that release's own
+//! Everything that a release accepted is still accepted. The lists come from each release's own
 //! binary, manual and chart, so none can be forgotten here.
 
 use std::{collections::BTreeSet, fs::read_to_string, process::Command};
@@ -10,10 +10,11 @@ use crate::{
     limits::Caller,
     local_pod::LocalPod,
     reconcilers::{PAST, token},
+    service_secrets::service,
     support::{
-        Scratch, assert_has, eventually, has,
+        FIRST_RELEASE, RELEASES, Scratch, assert_has, base64, eventually, has,
         kube::{MUTATING, annotated, at, pod, with},
-        openssl,
+        openssl::{self, CA, P256},
         process::{feed, gatehouse, run, tool},
         project, released,
         site::Site,
@@ -21,10 +22,32 @@ use crate::{
     },
 };
 
-/// The code in the first cell of each table row on a page of the released manual.
-fn documented(page: &str) -> Vec<String> {
-    let page = read_to_string(released(&format!("source/docs/{page}"))).unwrap();
+const SECRET: &str = "gatehouse.dev/secret";
+const INJECT_CA: &str = "gatehouse.dev/inject-ca";
+
+/// A reference page of a release's manual.
+fn manual(release: &str, page: &str) -> String {
+    let path = match (release, page) {
+        (FIRST_RELEASE, "metrics") => "operations.md".into(),
+        (FIRST_RELEASE, _) => format!("{page}.md"),
+        _ => format!("reference/{page}.md"),
+    };
+    read_to_string(released(release, &format!("source/docs/{path}"))).unwrap()
+}
+
+/// The code in the first cell of each table row on that page.
+fn documented(release: &str, page: &str) -> Vec<String> {
+    let page = manual(release, page);
     page.lines().filter_map(|row| row.strip_prefix("| `")?.split('`').next()).map(String::from).collect()
+}
+
+/// What any release documents on a page. `counts` has the number for each, in case a page is misread.
+#[track_caller]
+fn ever_documented(page: &str, is_wanted: fn(&String) -> bool, counts: [usize; 2]) -> BTreeSet<String> {
+    let names =
+        RELEASES.map(|release| Vec::from_iter(documented(release, page).into_iter().filter(is_wanted)));
+    assert_eq!(names.each_ref().map(Vec::len), counts, "{names:?}");
+    names.into_iter().flatten().collect()
 }
 
 /// Every subcommand, flag and variable, each behind the subcommands that lead to it.
@@ -50,8 +73,15 @@ fn command_line(binary: &dyn Fn() -> Command, path: &[&str]) -> BTreeSet<String>
 
 #[test]
 fn every_subcommand_flag_and_variable() {
-    let before = command_line(&|| Command::new(released("gatehouse")), &[]);
-    for known in ["operator --tls-ca", "agent renew STEP_TOKEN", "ca rotate -n", "inject --filename"] {
+    let of_release = |release| command_line(&|| Command::new(released(release, "gatehouse")), &[]);
+    let before: BTreeSet<_> = RELEASES.into_iter().flat_map(of_release).collect();
+    for known in [
+        "operator --tls-ca",
+        "agent renew STEP_TOKEN",
+        "ca rotate -n",
+        "inject --filename",
+        "list --expiring",
+    ] {
         assert!(before.contains(known), "`{known}` was not read from the help: {before:?}");
     }
     assert_eq!(before.difference(&command_line(&gatehouse, &[])).collect::<Vec<_>>(), [] as [&String; 0]);
@@ -59,31 +89,38 @@ fn every_subcommand_flag_and_variable() {
 
 #[test]
 fn every_config_key() {
+    let root = openssl::certificate("/CN=Other", None, &[P256, CA]).pem;
     let sample = |key: &str| match key {
+        "trust.additionalRoots" => json!([root]),
+        "ca.vault.caBundle" => json!(root),
+        "ca.imported" => json!(true),
         "namePolicy" => json!("strict"),
         "allowedNames" => json!({"shop": ["*.example.com", "192.0.2.0/24", "spiffe://example.org/shop/*"]}),
         "enrollment" => json!("serviceAccount"),
         "bootstrapper" | "renewer" | "certsVolume" => json!({"name": "own"}),
         "imagePullSecrets" => json!([{"name": "pull"}]),
-        "caUrl" => json!("https://ca.example.com"),
+        "caUrl" | "ca.vault.address" => json!("https://ca.example.com"),
         "internalDomain.dependents" => json!({"group": "example.com", "resource": "things"}),
         "namespaceProtection.kinds" => json!([{"resource": "persistentvolumeclaims"}]),
         "csr.signers" | "registration.keepSelectorKeys" => json!(["example.com/name"]),
         "logFormat" => json!("text"),
         "address" => json!(":4443"),
-        _ if key.ends_with("Lifetime") => json!("12h"),
+        _ if key.to_lowercase().ends_with("lifetime") => json!("12h"),
         _ if key.ends_with(".enabled") || key.starts_with("restrict") => json!(true),
         _ => json!("example"),
     };
-    let keys: Vec<_> =
-        documented("configuration.md").into_iter().filter(|key| !key.starts_with("--")).collect();
-    assert_eq!(keys.len(), 39);
     let dir = Scratch::new();
-    for key in keys {
-        let config = key.rsplit('.').fold(sample(&key), |value, part| json!({part: value}));
+    for key in ever_documented("configuration", |key| !key.starts_with("--"), [39, 55]) {
+        let required = match key.split('.').collect::<Vec<_>>()[..] {
+            ["ca", "vault", _] => json!({"ca": {"vault": {"address": "https://vault", "role": "it"}}}),
+            ["caInjection", _] => json!({"namePolicy": "strict"}),
+            _ => json!({}),
+        };
+        let config = with(required, &key.rsplit('.').fold(sample(&key), |value, part| json!({part: value})));
         let args = ["inject", "--config", &dir.write("config.json", config.to_string())];
-        let (injected, _) = feed(gatehouse().args(args), pod("web", "localhost").to_string()).unwrap();
+        let (injected, warnings) = feed(gatehouse().args(args), pod("web", "localhost").to_string()).unwrap();
         assert_has(injected, &["initContainers"]);
+        assert!(!warnings.contains(&key), "{warnings}");
     }
 }
 
@@ -93,7 +130,10 @@ fn every_annotation() {
         "name" | "sans" => "{podName}.shop.svc",
         "duration" => "1h",
         "spiffe" | "init-first" => "true",
-        "bootstrapper-only" => "false",
+        "bootstrapper-only" | "trust-only" => "false",
+        "enrollment" => "serviceAccount",
+        "cert-file" => "tls.crt",
+        "key-file" => "tls.key",
         "key-type" => "rsa",
         "formats" => "combined-pem, pkcs12",
         "owner" => "1000:1000",
@@ -105,17 +145,22 @@ fn every_annotation() {
         "reload-url" => "http://127.0.0.1:8080/reload",
         _ => "app",
     };
-    let keys = documented("annotations.md");
-    let annotations: Vec<_> =
-        keys.iter().filter(|key| key.contains('/')).map(|key| (key.as_str(), sample(key))).collect();
-    assert_eq!(annotations.len(), 19);
-    let pod =
-        with(annotated(pod("web", ""), &annotations), &json!({"spec": {"shareProcessNamespace": true}}));
-    let inject = |mut binary: Command| feed(binary.args(["inject", "-n", "shop"]), pod.to_string()).unwrap();
-    let ((before, _), (now, warnings)) = (inject(Command::new(released("gatehouse"))), inject(gatehouse()));
-    assert_eq!(warnings, "");
-    for line in before.lines().filter(|line| line.contains("name: ") || line.contains("mountPath: ")) {
-        assert_has(&now, &[line.trim_start_matches([' ', '-'])]);
+    // These two are not for pods, and `every_route_and_metric` uses them.
+    let is_for_pods = |key: &String| key.contains('/') && ![SECRET, INJECT_CA].contains(&key.as_str());
+    ever_documented("annotations", is_for_pods, [19, 28]);
+    for release in RELEASES {
+        let keys = Vec::from_iter(documented(release, "annotations").into_iter().filter(is_for_pods));
+        let annotations: Vec<_> = keys.iter().map(|key| (key.as_str(), sample(key))).collect();
+        let pod =
+            with(annotated(pod("web", ""), &annotations), &json!({"spec": {"shareProcessNamespace": true}}));
+        let inject =
+            |mut binary: Command| feed(binary.args(["inject", "-n", "shop"]), pod.to_string()).unwrap();
+        let (before, _) = inject(Command::new(released(release, "gatehouse")));
+        let (now, warnings) = inject(gatehouse());
+        assert_eq!(warnings, "");
+        for line in before.lines().filter(|line| line.contains("name: ") || line.contains("mountPath: ")) {
+            assert_has(&now, &[line.trim_start_matches([' ', '-'])]);
+        }
     }
 }
 
@@ -134,7 +179,11 @@ fn chart_values(chart: &str) -> BTreeSet<String> {
 
 #[test]
 fn every_chart_value() {
-    let (old_chart, chart) = (released("source/charts/gatehouse"), project("charts/gatehouse"));
+    RELEASES.into_iter().for_each(assert_takes_the_values_of);
+}
+
+fn assert_takes_the_values_of(release: &str) {
+    let (old_chart, chart) = (released(release, "source/charts/gatehouse"), project("charts/gatehouse"));
     let before = chart_values(&old_chart);
     assert!(
         before.contains(".stepCA.provisioner.kid") && before.contains(".config.ca.secretName"),
@@ -142,14 +191,12 @@ fn every_chart_value() {
     );
     assert_eq!(before.difference(&chart_values(&chart)).collect::<Vec<_>>(), [] as [&String; 0]);
 
-    for values in [
-        "charts/gatehouse/values.yaml",
-        "charts/gatehouse/ci/everything-values.yaml",
-        "examples/values-namespace-protection.yaml",
-        "examples/values-no-secret-access.yaml",
-        "examples/values-step-ca.yaml",
-    ] {
-        let values = released(&format!("source/{values}"));
+    let examples = std::fs::read_dir(released(release, "source/examples")).unwrap();
+    let examples = examples.map(|file| file.unwrap().path().display().to_string());
+    let mut files = Vec::from_iter(examples.filter(|path| path.contains("/examples/values-")));
+    assert!(files.len() >= 3, "{files:?}");
+    files.extend(["values.yaml", "ci/everything-values.yaml"].map(|file| format!("{old_chart}/{file}")));
+    for values in files {
         let kinds = |chart: &str| {
             let rendered =
                 run(tool("helm").args(["template", chart, "--kube-version=1.30.0", "-f", &values])).unwrap();
@@ -171,19 +218,18 @@ fn every_chart_value() {
 
 #[test]
 fn every_route_and_metric() {
-    let (site, operator) = Site::start("");
+    let (site, operator) = Site::start("config: {caInjection: {enabled: true}}");
     let (ca, caller) = (site.ca(), Caller::new(&site, None));
-    let page = read_to_string(released("source/docs/architecture.md")).unwrap();
-    let rows = page.lines().filter(|row| row.starts_with("| `gatehouse-"));
-    let hooks: Vec<_> = rows.filter_map(|row| row.split('`').nth(3)).collect();
+    let pages = RELEASES.map(|release| manual(release, "architecture")).concat();
+    let rows = pages.lines().filter(|row| row.starts_with("| `gatehouse-"));
+    let hooks: BTreeSet<_> = rows.filter_map(|row| row.split('`').nth(3)).collect();
     assert_eq!(hooks.len(), 4);
     for path in hooks {
         assert_eq!(caller.review(path, &json!({"dryRun": true})).unwrap()["allowed"], true, "{path}");
     }
-    let calls = documented("architecture.md");
-    let calls: Vec<_> = calls.iter().filter_map(|call| call.split_once(' ')).collect();
-    assert_eq!(calls.len(), 7);
-    for ((method, path), prefix) in calls.into_iter().flat_map(|call| [(call, ""), (call, "/1.0")]) {
+    let calls = ever_documented("architecture", |call| call.contains(" /"), [7, 11]);
+    let calls = calls.iter().filter_map(|call| call.split_once(' '));
+    for ((method, path), prefix) in calls.flat_map(|call| [(call, ""), (call, "/1.0")]) {
         let path = format!("{prefix}{path}").replace("{sha256}", &openssl::fingerprint(&ca.roots));
         match method {
             "GET" => drop(ca.get(&path).unwrap()),
@@ -197,6 +243,14 @@ fn every_route_and_metric() {
     LocalPod::create(&site, &pod("web", "web.shop.svc")).bootstrap().unwrap();
     site.create(&at("shop", "secrets"), &token("expired", PAST)).unwrap();
     csr::submit(&site, "db", &csr::valid_request(), &json!({}));
+    site.create(&at("shop", "services"), &annotated(service("web", ""), &[(SECRET, "web-tls")])).unwrap();
+    let hook = json!({"name": "it.example.com", "clientConfig": {"service": {"namespace": "shop", "name": "web"}}, "sideEffects": "None", "admissionReviewVersions": ["v1"]});
+    let asking = annotated(json!({"metadata": {"name": "own"}, "webhooks": [hook]}), &[(INJECT_CA, "true")]);
+    let configurations = MUTATING.rsplit_once('/').unwrap().0;
+    site.create(configurations, &asking).unwrap();
+    eventually("the caBundle", || {
+        has(site.get(&format!("{configurations}/own")).unwrap(), &[&base64(&ca.roots)])
+    });
     site.delete(MUTATING).unwrap();
     let series = [
         r#"gatehouse_admissions_total{hook="pods",outcome="patched"} "#,
@@ -211,10 +265,10 @@ fn every_route_and_metric() {
         "gatehouse_tokens_collected_total 1",
         r#"gatehouse_csr_decisions_total{decision="delivered"} 1"#,
         "gatehouse_leader 1",
+        r#"gatehouse_pod_certificates{state="valid"} 1"#,
+        r#"gatehouse_secret_certificates{state="valid"} 1"#,
     ];
-    let metrics: Vec<_> =
-        documented("operations.md").into_iter().filter(|name| name.starts_with("gatehouse_")).collect();
-    assert_eq!(metrics.len(), 8);
+    let metrics = ever_documented("metrics", |name| name.starts_with("gatehouse_"), [8, 10]);
     assert_has(series.concat(), &metrics.iter().map(String::as_str).collect::<Vec<_>>());
     eventually("every series", || has(text(&operator.probe("/metrics").unwrap()), &series));
 }

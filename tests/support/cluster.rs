@@ -9,7 +9,7 @@ use std::{
 use serde_json::Value;
 
 use super::{
-    Scratch,
+    RELEASES, Scratch,
     authority::{Authority, SERVICE_NAME},
     eventually, items,
     kube::{Kube, LEASE, MUTATING, NAMESPACES, SERVING_CA, WORKLOAD_CA, at},
@@ -78,6 +78,12 @@ impl Cluster {
     /// Returns once only the new replicas are left.
     pub fn upgrade(&self, values: &str) {
         install(self, values);
+    }
+
+    /// The same, with the chart and the image of a release.
+    pub fn install_release(&self, release: &str, values: &str) {
+        let image = format!("--set=image.repository=localhost/gatehouse,image.tag={release}");
+        install_chart(self, &released(release, "source/charts/gatehouse"), &image, values);
     }
 
     pub fn await_rollout(&self) {
@@ -185,8 +191,7 @@ fn install(kube: &Kube, values: &str) {
     install_chart(kube, &CHART, IMAGE, values);
 }
 
-/// Returns once only the new replicas are left.
-pub fn install_chart(kube: &Kube, chart: &str, image: &str, values: &str) {
+fn install_chart(kube: &Kube, chart: &str, image: &str, values: &str) {
     let dir = Scratch::new();
     let flags = ["--install", "--create-namespace", "--reset-values", image];
     let release = ["upgrade", "gatehouse", chart, "-f", &dir.write("values.yaml", values)];
@@ -200,8 +205,9 @@ fn await_rollout(kube: &Kube) {
         kube.list(&at("gatehouse", "pods")).iter().all(|pod| pod["metadata"]["deletionTimestamp"].is_null())
     });
     // A newer command expects what an older operator does not publish.
-    let is_released = kube.get(super::site::DEPLOYMENT).unwrap().to_string().contains("gatehouse:released");
-    let command = || if is_released { tool(&released("gatehouse")) } else { gatehouse() };
+    let deployment = kube.get(super::site::DEPLOYMENT).unwrap().to_string();
+    let release = RELEASES.into_iter().find(|release| deployment.contains(&format!("gatehouse:{release}")));
+    let command = || release.map_or_else(gatehouse, |release| tool(&released(release, "gatehouse")));
     eventually("a healthy installation", || run(kube.aimed(command()).arg("status")));
 }
 

@@ -89,10 +89,15 @@ pub fn project(path: &str) -> String {
     format!("{}/{path}", env!("CARGO_MANIFEST_DIR"))
 }
 
-/// A file of the last release, which `hack/released` builds.
+/// The releases that `hack/released` builds.
+pub const FIRST_RELEASE: &str = "6d79b97";
+pub const LAST_RELEASE: &str = "d3d75ce";
+pub const RELEASES: [&str; 2] = [FIRST_RELEASE, LAST_RELEASE];
+
+/// A file of a release.
 #[track_caller]
-pub fn released(path: &str) -> String {
-    let path = project(&format!("target/released/{path}"));
+pub fn released(release: &str, path: &str) -> String {
+    let path = project(&format!("target/released/{release}/{path}"));
     assert!(std::fs::exists(&path).unwrap(), "{path} is missing; run `make test TIERS=upgrade`");
     path
 }

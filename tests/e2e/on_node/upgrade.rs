@@ -1,15 +1,16 @@
-//! From the last release to the working tree and back, in the middle of a root rotation.
+//! From each release to the working tree and back, while a root is being replaced.
 
 use serde_json::{Value, json};
 
 use crate::{
     availability::admit,
     support::{
-        assert_has, base64,
-        cluster::{Cluster, install_chart},
+        FIRST_RELEASE, LAST_RELEASE, assert_has, base64,
+        cluster::Cluster,
         items,
-        kube::{MUTATING, SERVING_CA, VALIDATING, WORKLOAD_CA, annotated, await_refusal},
-        mtls, openssl,
+        kube::{MUTATING, SERVING_CA, VALIDATING, WORKLOAD_CA, annotated, at, await_refusal},
+        mtls,
+        openssl::{self, CA, P256},
         process::{run, tool},
         released,
         site::OPERATOR_USER,
@@ -19,11 +20,11 @@ use crate::{
     },
 };
 
-const RELEASED_IMAGE: &str = "--set=image.repository=localhost/gatehouse,image.tag=released";
+const PODS: [&str; 3] = ["server", "client", "newer"];
 
 /// The rotation's overlap is an hour, so it stays at one stage until the test moves it on.
-fn values(enrollment: &str) -> String {
-    format!("config: {{enrollment: {enrollment}, minCertLifetime: 5s, maxCertLifetime: 1h}}")
+fn values(enrollment: &str, ca: &str) -> String {
+    format!("config: {{enrollment: {enrollment}, minCertLifetime: 5s, maxCertLifetime: 1h, ca: {{{ca}}}}}")
 }
 
 fn short_lived(name: &str) -> Value {
@@ -48,35 +49,53 @@ fn assert_image(containers: &Value, tag: &str) {
     }
 }
 
-#[test]
-fn an_upgrade_and_a_rollback_fail_no_admission_and_no_handshake_and_keep_the_cas() {
-    let cluster = Cluster::empty();
-    let install_release =
-        |mode| install_chart(&cluster, &released("source/charts/gatehouse"), RELEASED_IMAGE, &values(mode));
-    let assert_operator =
-        |tag| cluster.replicas().iter().for_each(|pod| assert_image(&pod["spec"]["containers"], tag));
-    let stored = || [WORKLOAD_CA, SERVING_CA].map(|path| cluster.get(path).unwrap()["data"].take());
+#[track_caller]
+fn assert_operator(cluster: &Cluster, tag: &str) {
+    cluster.replicas().iter().for_each(|pod| assert_image(&pod["spec"]["containers"], tag));
+}
 
-    install_release("serviceAccount");
+fn stored(cluster: &Cluster) -> [Value; 2] {
+    [WORKLOAD_CA, SERVING_CA].map(|path| cluster.get(path).unwrap()["data"].take())
+}
+
+/// Puts a new CA into the Secret `own`, and returns its root.
+fn supply_ca(cluster: &Cluster) -> String {
+    let root = openssl::certificate("/CN=Supplied", None, &[P256, CA]);
+    let issuing = openssl::certificate("/CN=Issuing", Some(&root), &[P256, CA]);
+    let data = json!({"tls.crt": issuing.pem, "tls.key": issuing.key, "ca.crt": root.pem});
+    cluster.delete(&at("gatehouse", "secrets/own")).ok();
+    cluster
+        .create(&at("gatehouse", "secrets"), &json!({"metadata": {"name": "own"}, "stringData": data}))
+        .unwrap();
+    root.pem
+}
+
+/// Installs the release, with a server of one mode and a client of the other.
+fn start_peers<'a>(cluster: &'a Cluster, release: &str, ca: &str) -> Space<'a> {
+    cluster.install_release(release, &values("serviceAccount", ca));
     let space = cluster.space("upgrade");
     let server = mtls::serve(&space, short_lived("server"));
-    install_release("tokenSecret");
+    cluster.install_release(release, &values("tokenSecret", ca));
     mtls::connect(&space, short_lived("client"), &server);
     for (pod, agents) in [("server", 1), ("client", 2)] {
         let injected = space.get(pod)["spec"]["initContainers"].take();
         assert_eq!(items(&injected).len(), agents);
-        assert_image(&injected, "released");
+        assert_image(&injected, release);
     }
-    let rotate = run(cluster.aimed(tool(&released("gatehouse"))).args(["ca", "rotate"]));
-    assert_has(rotate.unwrap(), &["Rotation started"]);
-    until("the new root to be published", || stored()[0]["switch-at"].is_string());
-    let publishing = stored();
+    space
+}
+
+/// The release has published a new root. The working tree switches to it, and the release must then open that
+/// work. Returns the workload CA as each of the two wrote it.
+fn upgrade_and_roll_back(cluster: &Cluster, space: &Space<'_>, release: &str, ca: &str) -> [Value; 2] {
+    until("the new root to be published", || stored(cluster)[0]["switch-at"].is_string());
+    let publishing = stored(cluster);
     let hooks = || [MUTATING, VALIDATING].map(|path| cluster.get(path).unwrap()["webhooks"].take());
     let released_hooks = hooks();
 
-    let upgrade_and_roll_back = || {
-        cluster.upgrade(&values("tokenSecret"));
-        assert_operator("dev");
+    let there_and_back = || {
+        cluster.upgrade(&values("tokenSecret", ca));
+        assert_operator(cluster, "dev");
         assert_image(&space.run(&short_lived("newer"))["spec"]["initContainers"], "dev");
         let widened = json!([{"op": "add", "path": "/webhooks/0/rules/0/resources/-", "value": "secrets"}]);
         let account = cluster.impersonating(OPERATOR_USER);
@@ -86,31 +105,62 @@ fn an_upgrade_and_a_rollback_fail_no_admission_and_no_handshake_and_keep_the_cas
         // A replica of the release that starts meanwhile must be able to register its own hooks.
         account.patch(&format!("{MUTATING}?dryRun=All"), &json!({"webhooks": released_hooks[0]})).unwrap();
         account.patch(&format!("{VALIDATING}?dryRun=All"), &json!({"webhooks": released_hooks[1]})).unwrap();
-        assert_all_renew(&space, &["server", "client", "newer"]);
-        assert!(stored() == publishing, "the upgrade changed a stored CA");
+        assert_all_renew(space, &PODS);
+        assert!(stored(cluster) == publishing, "the upgrade changed a stored CA");
 
-        // The working tree carries on with the release's rotation, so the release must then open its work.
         let now = base64(&format!("{:.0}", jiff::Timestamp::now()));
         cluster.patch(WORKLOAD_CA, &json!({"data": {"switch-at": now}})).unwrap();
-        until("the switch", || stored()[0]["retire-at"].is_string());
-        let retiring = stored();
-        for (before, after) in [("next-root", "root"), ("root", "previous-root")] {
-            for suffix in ["crt", "key"] {
-                let is_kept =
-                    publishing[0][format!("{before}.{suffix}")] == retiring[0][format!("{after}.{suffix}")];
-                assert!(is_kept, "{before}.{suffix} did not become {after}.{suffix}");
-            }
-        }
+        until("the switch", || stored(cluster)[0]["retire-at"].is_string());
+        let retiring = stored(cluster);
 
         cluster.helm(&["rollback", "gatehouse"]).unwrap();
         cluster.await_rollout();
-        assert_operator("released");
+        assert_operator(cluster, release);
         until("the release's hooks", || hooks() == released_hooks);
-        assert_all_renew(&space, &["server", "client", "newer"]);
-        assert!(stored() == retiring && retiring[1] == publishing[1], "the rollback changed a stored CA");
-        for pod in ["server", "client", "newer"] {
-            openssl::verify(&space.read(pod, "site.crt"), &unbase64(&retiring[0]["root.crt"])).unwrap();
-        }
+        assert_all_renew(space, &PODS);
+        assert!(
+            stored(cluster) == retiring && retiring[1] == publishing[1],
+            "the rollback changed a stored CA"
+        );
+        [publishing[0].clone(), retiring[0].clone()]
     };
-    without_failure(|| admit(&cluster, &space), upgrade_and_roll_back);
+    without_failure(|| admit(cluster, space), there_and_back)
+}
+
+#[track_caller]
+fn assert_all_under(space: &Space<'_>, root: &str) {
+    for pod in PODS {
+        openssl::verify(&space.read(pod, "site.crt"), root).unwrap();
+    }
+}
+
+#[test]
+fn the_last_release_hands_over_a_change_of_issuer_in_format_2_and_takes_it_back() {
+    let cluster = Cluster::empty();
+    let space = start_peers(&cluster, LAST_RELEASE, "");
+    let (old_root, new_root) = (cluster.bundle("upgrade"), supply_ca(&cluster));
+    cluster.install_release(LAST_RELEASE, &values("tokenSecret", "secretName: own"));
+
+    let [publishing, retiring] = upgrade_and_roll_back(&cluster, &space, LAST_RELEASE, "secretName: own");
+    assert_eq!([&publishing, &retiring].map(|data| unbase64(&data["format"])), ["2", "2"]);
+    assert!(publishing["next-signer.json"] == retiring["signer.json"], "the new signer has changed");
+    assert_eq!(unbase64(&retiring["previous-root.crt"]), old_root);
+    assert_all_under(&space, &new_root);
+}
+
+#[test]
+fn the_first_release_hands_over_a_rotation_in_format_1_and_takes_it_back() {
+    let cluster = Cluster::empty();
+    let space = start_peers(&cluster, FIRST_RELEASE, "");
+    let rotate = run(cluster.aimed(tool(&released(FIRST_RELEASE, "gatehouse"))).args(["ca", "rotate"]));
+    assert_has(rotate.unwrap(), &["Rotation started"]);
+
+    let [publishing, retiring] = upgrade_and_roll_back(&cluster, &space, FIRST_RELEASE, "");
+    for (before, after) in [("next-root", "root"), ("root", "previous-root")] {
+        for suffix in ["crt", "key"] {
+            let is_kept = publishing[format!("{before}.{suffix}")] == retiring[format!("{after}.{suffix}")];
+            assert!(is_kept, "{before}.{suffix} did not become {after}.{suffix}");
+        }
+    }
+    assert_all_under(&space, &unbase64(&retiring["root.crt"]));
 }

@@ -165,10 +165,10 @@ rules:
   - apiGroups: [""]
     resources: [services]
     verbs: [get, list, watch]
-  # ...and to keep those Secrets.
+  # ...and to keep those Secrets. Here and below, `update` is for an older release's replicas during an upgrade.
   - apiGroups: [""]
     resources: [secrets]
-    verbs: [get, list, watch, create, update]
+    verbs: [get, list, watch, create, patch, update]
   # To collect expired token Secrets.
   - apiGroups: [""]
     resources: [secrets]
@@ -188,7 +188,7 @@ rules:
   # To record the decision and the certificate.
   - apiGroups: [certificates.k8s.io]
     resources: [certificatesigningrequests/approval, certificatesigningrequests/status]
-    verbs: [update]
+    verbs: [patch, update]
   # To ask whether the requester could have written the Secret itself.
   - apiGroups: [authorization.k8s.io]
     resources: [subjectaccessreviews]
@@ -196,7 +196,7 @@ rules:
   # To deliver the certificate, and to read and remove the key Secret.
   - apiGroups: [""]
     resources: [secrets]
-    verbs: [get, create, update, delete]
+    verbs: [get, create, patch, update, delete]
   # The delivered Secret's owner.
   - apiGroups: [quarks.cloudfoundry.org]
     resources: [quarkssecrets]

@@ -14,7 +14,7 @@ pub const TOKEN_EXPIRY_ANNOTATION: &str = "gatehouse.dev/expires-at";
 /// On a pod. It has no UID at admission, so this is what ties its token to it.
 pub const TOKEN_ID_LABEL: &str = "gatehouse.dev/token-id";
 
-/// The trust bundle in each enabled namespace.
+/// The trust bundle in each enabled namespace, and in the operator's own.
 pub const BUNDLE_CONFIG_MAP: &str = "gatehouse-ca-bundle";
 pub const BUNDLE_KEY: &str = "ca.crt";
 /// The additional roots, which are trusted but are not the issuer's. [`BUNDLE_KEY`] ends with the same text.
@@ -25,6 +25,8 @@ pub const AUTHORITY_URL_KEY: &str = "authority-url";
 pub const AUTHORITY_IP_URL_KEY: &str = "authority-ip-url";
 /// Empty unless pods may renew at a step-ca.
 pub const STEP_CA_URL_KEY: &str = "step-ca-url";
+pub const PEM_KEYS: [&str; 2] = [BUNDLE_KEY, ADDITIONAL_ROOTS_KEY];
+pub const URL_KEYS: [&str; 3] = [AUTHORITY_URL_KEY, AUTHORITY_IP_URL_KEY, STEP_CA_URL_KEY];
 /// In the agent's enrollment volume: its pod's annotations, as the kubelet keeps them current.
 pub const ANNOTATIONS_FILE: &str = "annotations";
 /// On a pod that has a record of its certificate, with the value `true`.

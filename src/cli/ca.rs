@@ -18,7 +18,7 @@ use crate::{
     },
     config::{Config, IssuerConfig},
     pki::{Ca, Cert, chain},
-    policy::rotation::{self, Schedule, Step},
+    policy::rotation::{self, LastingSecret, Schedule, Step},
     text::message,
     workload::{Pod, annotations},
 };
@@ -121,9 +121,11 @@ async fn rotate(installed: &Installed, config: &Config, store: &CaStore, schedul
         Some(ca) => format!("Rotation started: {}.\n", rotation::describe(&ca)),
         None => format!("A rotation is already under way: {}.\n", rotation::describe(&before)),
     })?;
-    if let Ok(Some(time)) = Consumers::new(&installed.client, config).old_certs_in_use_until().await {
+    if let Ok(Some(LastingSecret { name, until })) =
+        Consumers::new(&installed.client, config).lasting_secret(&before).await
+    {
         print(format!(
-            "Apps may hold a Service's Secret until {time:.0}, so the new root won't sign before then. \
+            "Apps may hold a Service's Secret until {until:.0}, when the certificate in {name} expires, so the new root won't sign before then. \
              The old root retires after a second wait of the same length. `gatehouse list -A` shows those Secrets, and `serviceSecrets.maxCertLifetime` caps the wait.\n"
         ))?;
     }

@@ -1,28 +1,64 @@
-//! A trust bundle, with only the entries that Gatehouse writes. A team can add any number of its own.
+//! The trust bundles. A team can write its own, so that one says only what the team's pods trust. The copy in the
+//! operator's namespace is the record of what was published.
 
-use std::collections::BTreeMap;
-
-use k8s_openapi::{Metadata, NamespaceResourceScope, Resource, api::core::v1::ConfigMap};
-use kube::core::ObjectMeta;
-use serde::{Deserialize, Deserializer};
-
-use crate::{
-    wellknown::{
-        ADDITIONAL_ROOTS_KEY, AUTHORITY_IP_URL_KEY, AUTHORITY_URL_KEY, BUNDLE_CONFIG_MAP, BUNDLE_KEY,
-        STEP_CA_URL_KEY,
-    },
-    workload::narrow,
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    future::ready,
+    pin::pin,
 };
 
-pub const KEYS: [&str; 5] =
-    [BUNDLE_KEY, ADDITIONAL_ROOTS_KEY, AUTHORITY_URL_KEY, AUTHORITY_IP_URL_KEY, STEP_CA_URL_KEY];
+use futures::{Stream, TryStreamExt};
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::{Client, api::ListParams};
 
-#[derive(Clone, Debug, Default, Deserialize)]
-pub struct Bundle {
-    #[serde(deserialize_with = "super::slim::metadata")]
-    pub metadata: ObjectMeta,
-    #[serde(default, deserialize_with = "our_entries")]
-    pub data: BTreeMap<String, String>,
+use super::{Result, fields, listed, namespaces, shape::digest};
+use crate::{
+    pki::{Cert, sha256_hex},
+    wellknown::{ADDITIONAL_ROOTS_KEY, BUNDLE_CONFIG_MAP, BUNDLE_KEY, PEM_KEYS},
+};
+
+/// The entries that Gatehouse writes.
+#[derive(Clone, Default)]
+pub struct Bundle(pub BTreeMap<String, String>);
+
+impl Bundle {
+    pub async fn read(client: &Client, namespace: &str) -> Result<Option<Self>> {
+        let map = fields::BUNDLE.within::<ConfigMap>(client, namespace).get_opt(BUNDLE_CONFIG_MAP).await?;
+        Ok(map.map(|map| Self(map.data.unwrap_or_default())))
+    }
+
+    pub fn entry(&self, key: &str) -> &str {
+        self.0.get(key).map_or("", String::as_str)
+    }
+
+    /// All that pods are told to trust.
+    pub fn roots(&self) -> Vec<Cert> {
+        certs(self.entry(BUNDLE_KEY))
+    }
+
+    /// The issuer's.
+    pub fn own_roots(&self) -> Vec<Cert> {
+        let all = self.entry(BUNDLE_KEY);
+        certs(all.strip_suffix(self.entry(ADDITIONAL_ROOTS_KEY)).unwrap_or(all))
+    }
+
+    pub fn additional_roots(&self) -> Vec<Cert> {
+        certs(self.entry(ADDITIONAL_ROOTS_KEY))
+    }
+
+    /// The same as [`checksum`] gives for a ConfigMap with these entries.
+    pub fn checksum(&self) -> String {
+        let mut entries = self.0.clone();
+        for (_, text) in entries.iter_mut().filter(|(key, _)| PEM_KEYS.contains(&key.as_str())) {
+            *text = digest(text);
+        }
+        checksum(&ConfigMap { data: Some(entries), ..ConfigMap::default() })
+    }
+}
+
+/// Of a bundle that was read through [`fields::BUNDLE_DIGESTS`].
+pub fn checksum(bundle: &ConfigMap) -> String {
+    sha256_hex(serde_json::json!(bundle.data).to_string().as_bytes())
 }
 
 /// The field selector for the bundles among all ConfigMaps.
@@ -30,43 +66,32 @@ pub fn selector() -> String {
     format!("metadata.name={BUNDLE_CONFIG_MAP}")
 }
 
-/// The API server limits their size. With a lower limit here, one team could make a list of all bundles fail.
-fn our_entries<'de, D: Deserializer<'de>>(from: D) -> Result<BTreeMap<String, String>, D::Error> {
-    Ok(narrow::entries_up_to(usize::MAX, from, |key| KEYS.contains(&key))?.unwrap_or_default())
-}
-
-impl Resource for Bundle {
-    const API_VERSION: &'static str = ConfigMap::API_VERSION;
-    const GROUP: &'static str = ConfigMap::GROUP;
-    const KIND: &'static str = ConfigMap::KIND;
-    const VERSION: &'static str = ConfigMap::VERSION;
-    const URL_PATH_SEGMENT: &'static str = ConfigMap::URL_PATH_SEGMENT;
-    type Scope = NamespaceResourceScope;
-}
-
-impl Metadata for Bundle {
-    type Ty = ObjectMeta;
-
-    fn metadata(&self) -> &ObjectMeta {
-        &self.metadata
+/// Those of `namespaces` whose bundle does not have exactly these roots. With no roots, those that have no bundle.
+pub async fn lacking(client: &Client, namespaces: &[String], roots: &[Cert]) -> Result<Vec<String>> {
+    let (mut lacking, wanted) = (BTreeSet::from_iter(namespaces), digest(&Cert::bundle(roots)));
+    let mut bundles = pin!(all(client));
+    while let Some(ConfigMap { metadata, data, .. }) = bundles.try_next().await? {
+        if roots.is_empty() || data.is_some_and(|data| data.get(BUNDLE_KEY) == Some(&wanted)) {
+            lacking.remove(&metadata.namespace.unwrap_or_default());
+        }
     }
+    Ok(lacking.into_iter().cloned().collect())
+}
 
-    fn metadata_mut(&mut self) -> &mut ObjectMeta {
-        &mut self.metadata
+/// A namespace whose pods may trust an earlier CA. Only one that the admin has enabled counts, or the operator's own.
+pub async fn any_holder(client: &Client, own_namespace: &str) -> Result<Option<String>> {
+    let enabled = namespaces::enabled(client).await?;
+    let holders = all(client).try_filter_map(|bundle| ready(Ok(bundle.metadata.namespace)));
+    match pin!(holders.try_filter(|namespace| ready(enabled.contains(namespace)))).try_next().await? {
+        None => Ok(Bundle::read(client, own_namespace).await?.map(|_| own_namespace.into())),
+        found => Ok(found),
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use serde_json::json;
+fn all(client: &Client) -> impl Stream<Item = Result<ConfigMap>> {
+    listed(fields::BUNDLE_DIGESTS.all(client), ListParams::default().fields(&selector()))
+}
 
-    use super::*;
-
-    #[test]
-    fn keeps_our_entries_at_any_size_and_no_others() {
-        let read = |data| Bundle::deserialize(json!({"metadata": {}, "data": data})).unwrap().data;
-        let large = "x".repeat(1 << 20);
-        assert_eq!(read(json!({"ca.crt": large, "theirs": "a"})), [("ca.crt".into(), large)].into());
-        assert!(read(json!(null)).is_empty());
-    }
+fn certs(pem: &str) -> Vec<Cert> {
+    Cert::all_from_pem(pem.as_bytes()).unwrap_or_default()
 }

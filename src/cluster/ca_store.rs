@@ -4,7 +4,10 @@ use jiff::Timestamp;
 use k8s_openapi::{ByteString, api::core::v1::Secret};
 use kube::{Api, Client, api::PostParams, core::ObjectMeta};
 
-use super::{Retry, Retryable};
+use super::{
+    Retry, Retryable,
+    ca_notes::{Note, Notes},
+};
 use crate::{
     pki::{self, Ca, Cert, HeldKey, KeySource, Name, PrivateKey, UNUSED_PREFIX},
     policy::field,
@@ -28,7 +31,7 @@ pub enum Error {
     NotSupplied { secret: String },
     #[error(
         "the workload CA is lost: {secret} is gone, but trust bundles exist (for example in namespace `{namespace}`). \
-         Restore the Secret from a backup, or run `gatehouse ca init` to start a new root. \
+         Restore the Secret from a backup, or run `gatehouse ca init` to start a new root, which is also right if no CA has ever run here. \
          If the bundles belong to another Gatehouse installation, use that one, as a cluster can have only one"
     )]
     Lost { secret: String, namespace: String },
@@ -85,15 +88,30 @@ impl CaStore {
     /// Applies `change` to the stored CA, and returns the result if there was one. A Secret that is
     /// damaged, or that changes meanwhile, is not written.
     pub async fn update(&self, change: impl FnOnce(&Ca) -> Result<Option<Ca>>) -> Result<Option<Ca>> {
-        let secret = self.api.get(&self.name).await?;
-        let Some(changed) = change(&self.decode(&secret)?)? else { return Ok(None) };
+        self.update_with_notes(|ca, _| change(ca)).await
+    }
+
+    /// The notes are written with the change, or not at all.
+    pub async fn update_with_notes(
+        &self,
+        change: impl FnOnce(&Ca, &mut Notes) -> Result<Option<Ca>>,
+    ) -> Result<Option<Ca>> {
+        let mut secret = self.api.get(&self.name).await?;
+        let mut notes = Notes::of(&secret.metadata);
+        let Some(changed) = change(&self.decode(&secret)?, &mut notes)? else { return Ok(None) };
+        notes.put_in(&mut secret.metadata);
         self.replace_keeping(secret, &changed, |key| key.starts_with(UNUSED_PREFIX).then_some(key)).await?;
         Ok(Some(changed))
     }
 
     /// Replaces a stored CA that nobody trusts any more. Its entries are kept under a prefix, so that no key
     /// is destroyed.
-    pub async fn set_aside(&self, secret: Secret, ca: &Ca) -> Result<()> {
+    pub async fn set_aside(&self, mut secret: Secret, ca: &Ca) -> Result<()> {
+        let mut notes = Notes::of(&secret.metadata);
+        for note in [Note::InDoubt, Note::SetAside, Note::WaitsFor] {
+            notes.set(note, None);
+        }
+        notes.put_in(&mut secret.metadata);
         let is_first = secret.data.iter().flatten().all(|(key, _)| !key.starts_with(UNUSED_PREFIX));
         let prefix = if is_first {
             UNUSED_PREFIX.into()

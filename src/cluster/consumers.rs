@@ -1,17 +1,20 @@
-//! Everything that holds the workload roots, and so has a say in how fast they can change.
+//! What holds the workload roots beside the trust bundles, and so has a say in how fast they can change.
 
-use std::{future::ready, time::Duration};
+use std::{pin::pin, time::Duration};
 
 use futures::TryStreamExt;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Secret;
-use kube::{Api, Client, api::ListParams};
+use kube::{Client, ResourceExt, api::ListParams};
 
 use super::{
-    Result, ca_bundles, certificate_apis::CertificateApis, listed, namespaces, service_secrets, slim::Slim,
+    Result, ca_bundles, certificate_apis::CertificateApis, fields, listed, namespaces, service_secrets,
 };
 use crate::{
-    config::Config, pki::Cert, wellknown::CLUSTER_TRUST_BUNDLE, workload::record::CertificateRecord,
+    config::Config,
+    pki::{Ca, Cert},
+    policy::rotation::{Holdup, LastingSecret},
+    workload::secret,
 };
 
 #[derive(Clone)]
@@ -31,44 +34,34 @@ impl Consumers {
         }
     }
 
-    /// Those that don't have these roots yet. Secrets are left to [`Self::old_certs_in_use_until`], so that a team that
-    /// makes its own immutable can't hold up the cluster.
-    pub async fn behind(&self, apis: &CertificateApis, roots: &[Cert]) -> Result<Vec<String>> {
-        let mut behind = namespaces::lacking(&self.client, roots, usize::MAX).await?;
-        behind.extend(self.others_behind(apis, roots).await?);
-        Ok(behind)
-    }
-
-    /// Whether nobody is [behind](Self::behind). A rotation keeps asking, so it stops at the first one.
-    pub async fn all_have(&self, apis: &CertificateApis, roots: &[Cert]) -> Result<bool> {
-        Ok(!namespaces::any_lacking(&self.client, roots).await?
-            && self.others_behind(apis, roots).await?.is_empty())
-    }
-
-    async fn others_behind(&self, apis: &CertificateApis, roots: &[Cert]) -> Result<Vec<String>> {
+    /// The cluster-wide objects that don't have these roots yet.
+    pub async fn behind(&self, apis: &CertificateApis, roots: &[Cert]) -> Result<Vec<Holdup>> {
         let mut behind = Vec::new();
         if !apis.has_trust_bundle(&self.client, roots).await? {
-            behind.push(format!("ClusterTrustBundle {CLUSTER_TRUST_BUNDLE}"));
+            behind.push(Holdup::ClusterTrustBundle);
         }
         if self.ca_bundles {
-            behind.extend(ca_bundles::stale(&self.client, roots).await?);
+            behind.extend(ca_bundles::stale(&self.client, roots).await?.into_iter().map(Holdup::CaBundle));
         }
         Ok(behind)
     }
 
-    /// An app that never reloads keeps what is in its Secret today until that certificate expires.
-    pub async fn old_certs_in_use_until(&self) -> Result<Option<Timestamp>> {
+    /// Of the Services' Secrets, the one whose certificate from `ca` expires last.
+    pub async fn lasting_secret(&self, ca: &Ca) -> Result<Option<LastingSecret>> {
         let Some(longest) = self.longest_secret else { return Ok(None) };
-        let enabled = namespaces::enabled(&self.client).await?;
-        let end = |Slim { metadata, .. }: Slim<Secret>| {
-            let issued = CertificateRecord::read(metadata.annotations.as_ref()).issued?;
-            enabled.contains(&metadata.namespace?).then_some(issued.not_after)
-        };
+        let (enabled, now) = (namespaces::enabled(&self.client).await?, Timestamp::now());
         let ours = ListParams::default().labels(&service_secrets::selector());
-        let latest = listed(Api::all(self.client.clone()), ours)
-            .try_fold(None, |latest, secret| ready(Ok(end(secret).max(latest))))
-            .await?;
-        // A Secret's owner can edit its record.
-        Ok(latest.map(|latest| latest.min(Timestamp::now() + longest)))
+        let mut secrets = pin!(listed::<Secret>(fields::SECRET_CHAIN.all(&self.client), ours));
+        let mut latest: Option<LastingSecret> = None;
+        while let Some(secret) = secrets.try_next().await? {
+            let namespace = secret.namespace().unwrap_or_default();
+            if enabled.contains(&namespace)
+                && let Some(until) =
+                    secret::issued_until(&secret, ca, latest.as_ref().map_or(now, |it| it.until))
+            {
+                latest = Some(LastingSecret { name: format!("{namespace}/{}", secret.name_any()), until });
+            }
+        }
+        Ok(latest.map(|latest| LastingSecret { until: latest.until.min(now + longest), ..latest }))
     }
 }

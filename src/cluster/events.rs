@@ -17,7 +17,8 @@ use tracing::{debug, info, warn};
 
 use super::Error;
 use crate::{
-    pki::{PodRef, sha256_hex},
+    pki::{Cert, PodRef, sha256_hex},
+    text::quote,
     wellknown::Installation,
 };
 
@@ -26,6 +27,8 @@ pub const CONTROLLER: &str = "gatehouse.dev/operator";
 const MAX_NOTE: usize = 1024;
 /// A retry loop repeats itself, and one Event in this time is enough.
 const REPEAT_INTERVAL: Duration = Duration::from_mins(10);
+/// Teams can cause any number of different warnings. Forgetting them all costs one more Event for each.
+const MAX_REMEMBERED: usize = 10_000;
 
 /// kube's recorder would fold Events with one reason into the first, and lose the later notes.
 #[derive(Clone)]
@@ -54,12 +57,17 @@ impl Events {
     }
 
     pub fn about_pod(&self, pod: &PodRef) -> Self {
+        self.about_core("Pod", &pod.namespace, &pod.name, &pod.uid)
+    }
+
+    /// For a kind of the core API group.
+    pub fn about_core(&self, kind: &str, namespace: &str, name: &str, uid: &str) -> Self {
         self.about(ObjectReference {
             api_version: Some("v1".into()),
-            kind: Some("Pod".into()),
-            namespace: Some(pod.namespace.clone()),
-            name: Some(pod.name.clone()),
-            uid: Some(pod.uid.clone()),
+            kind: Some(kind.into()),
+            namespace: Some(namespace.into()),
+            name: Some(name.into()),
+            uid: Some(uid.into()),
             ..ObjectReference::default()
         })
     }
@@ -74,10 +82,22 @@ impl Events {
         let key =
             sha256_hex(format!("{:?} {:?} {note}", self.regarding.namespace, self.regarding.uid).as_bytes());
         let recent = || self.recent_warnings.lock();
-        recent().retain(|_, published| published.elapsed() < REPEAT_INTERVAL);
-        if !recent().contains_key(&key) && self.publish("Warning", reason, note).await {
-            recent().insert(key, Instant::now());
+        let is_repeat = recent().get(&key).is_some_and(|published| published.elapsed() < REPEAT_INTERVAL);
+        if !is_repeat && self.publish("Warning", reason, note).await {
+            let mut recent = recent();
+            if recent.len() >= MAX_REMEMBERED {
+                recent.clear();
+            }
+            recent.insert(key, Instant::now());
         }
+    }
+
+    /// A change to what the cluster trusts, as an audit record and a warning. Returns whether the Event was recorded.
+    pub async fn audit(&self, reason: &str, root: &Cert, what: &str) -> bool {
+        let (fingerprint, subject) = (root.fingerprint(), root.subject().common_name);
+        let note = format!("the root `{}` with the fingerprint {fingerprint} {what}", quote(&subject));
+        warn!(audit = true, reason, fingerprint, "{note}");
+        self.publish("Warning", reason, &note).await
     }
 
     /// Returns whether the Event was recorded.

@@ -7,7 +7,7 @@ use kube::{
     core::ObjectMeta,
 };
 
-use super::{Error, Result, found};
+use super::{Error, Result, fields::IDENTITY, found};
 use crate::config::GroupResource;
 
 /// Up to `limit` objects, metadata only. A kind that is not installed has none.
@@ -25,8 +25,8 @@ pub async fn first(
         Some(_) if !namespaced => {
             return Err(Error::NotNamespaced);
         }
-        Some(namespace) => Api::namespaced_with(client.clone(), namespace, &resource),
-        None => Api::all_with(client.clone(), &resource),
+        Some(namespace) => Api::namespaced_with(IDENTITY.client(client), namespace, &resource),
+        None => Api::all_with(IDENTITY.client(client), &resource),
     };
     let mut params = ListParams { field_selector: fields, limit: Some(limit), ..ListParams::default() };
     loop {

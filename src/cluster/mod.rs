@@ -9,24 +9,26 @@ mod client;
 pub mod configurations;
 pub mod consumers;
 pub mod events;
+pub mod fields;
 pub mod installed;
 pub mod lease;
 pub mod lookup;
 pub mod namespaces;
+pub mod patch;
 pub mod pod_certificate_requests;
 pub mod pods;
 mod raw;
 pub mod service_secrets;
 pub mod services;
+mod shape;
 pub mod signing_keys;
-pub mod slim;
 
 use std::{fmt::Debug, time::Duration};
 
 pub use client::connect;
 use futures::{Stream, TryStreamExt, stream};
 use kube::{
-    Api,
+    Api, Resource,
     api::{DeleteParams, ListParams, Preconditions},
     core::{ObjectMeta, Status},
 };
@@ -36,6 +38,14 @@ use serde::de::DeserializeOwned;
 use crate::telemetry::with_causes;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Times the most that a shape keeps of an object, this is the memory that a list takes.
+pub const PAGE_SIZE: u32 = 100;
+
+/// A kind of object that can be watched.
+pub trait Kind: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static {}
+
+impl<K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static> Kind for K {}
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -76,6 +86,11 @@ impl Error {
 
     pub fn is_not_found(&self) -> bool {
         self.code() == Some(404)
+    }
+
+    /// Whether the API server has looked at the request and turned it down, so that waiting may never help.
+    pub fn is_rejection(&self) -> bool {
+        self.code().is_some_and(|code| !matches!(code, 401 | 429 | 502..))
     }
 
     pub fn is_conflict(&self) -> bool {
@@ -125,17 +140,16 @@ fn listed<K: Clone + DeserializeOwned + Debug>(
     api: Api<K>,
     params: ListParams,
 ) -> impl Stream<Item = Result<K>> {
-    let pages =
-        stream::try_unfold((api, Some(params.limit(slim::LARGE_PAGE_SIZE))), async |(api, params)| {
-            let Some(params) = params else { return Ok::<_, Error>(None) };
-            let page = api.list(&params).await?;
-            let next = page
-                .metadata
-                .continue_
-                .filter(|token| !token.is_empty())
-                .map(|token| params.continue_token(&token));
-            Ok(Some((stream::iter(page.items.into_iter().map(Ok)), (api, next))))
-        });
+    let pages = stream::try_unfold((api, Some(params.limit(PAGE_SIZE))), async |(api, params)| {
+        let Some(params) = params else { return Ok::<_, Error>(None) };
+        let page = api.list(&params).await?;
+        let next = page
+            .metadata
+            .continue_
+            .filter(|token| !token.is_empty())
+            .map(|token| params.continue_token(&token));
+        Ok(Some((stream::iter(page.items.into_iter().map(Ok)), (api, next))))
+    });
     pages.try_flatten()
 }
 

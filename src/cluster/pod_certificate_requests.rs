@@ -9,14 +9,14 @@ use k8s_openapi::{
 };
 use kube::{
     Api, Client,
-    api::{ApiResource, Patch, PatchParams},
+    api::{ApiResource, Patch},
     core::Object,
 };
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::Result;
-use crate::{pki::Cert, policy::pod_certificate, wellknown::FIELD_MANAGER};
+use super::{Result, fields};
+use crate::{pki::Cert, policy::pod_certificate};
 
 pub type PodCertificateRequest = Object<Spec, Status>;
 
@@ -107,9 +107,12 @@ pub async fn answer(
     let [namespace, name] = [&metadata.namespace, &metadata.name].map(|it| it.as_deref().unwrap_or_default());
     let patch =
         Patch::Merge(json!({"metadata": {"resourceVersion": metadata.resource_version}, "status": status}));
-    let params = PatchParams { field_manager: Some(FIELD_MANAGER.into()), ..PatchParams::default() };
-    let api = Api::<PodCertificateRequest>::namespaced_with(client.clone(), namespace, kind);
-    match api.patch_status(name, &params, &patch).await.map_err(super::Error::from) {
+    let api = Api::<PodCertificateRequest>::namespaced_with(
+        fields::POD_CERTIFICATE_REQUEST.client(client),
+        namespace,
+        kind,
+    );
+    match api.patch_status(name, &super::patch::params(), &patch).await.map_err(super::Error::from) {
         Err(error) if error.is_conflict() || error.is_not_found() => Ok(false),
         written => written.map(|_| true),
     }

@@ -4,14 +4,14 @@ use http::header::ACCEPT;
 use k8s_openapi::api::core::v1::Pod as WholePod;
 use kube::{
     Client,
-    api::{GetParams, ListParams, Patch, PatchParams},
+    api::{GetParams, ListParams, Patch},
     core::{self, ListMeta},
 };
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::{Value, json};
 
-use super::{Result, found, raw::send};
-use crate::{pki::PodRef, wellknown::FIELD_MANAGER, workload::Pod};
+use super::{PAGE_SIZE, Result, found, patch, raw::send};
+use crate::{pki::PodRef, workload::Pod};
 
 #[derive(Deserialize)]
 struct Page {
@@ -34,7 +34,7 @@ pub async fn get_whole(client: &Client, namespace: &str, name: &str) -> Result<O
 
 /// Hands over each pod of a namespace, or of all, reading a page at a time.
 pub async fn for_each(client: &Client, namespace: Option<&str>, mut visit: impl FnMut(Pod)) -> Result<()> {
-    let mut params = ListParams::default().limit(500);
+    let mut params = ListParams::default().limit(PAGE_SIZE);
     loop {
         let page: Page = send(client, collection(namespace).list(&params)?).await?;
         // A pod past our limits was never admitted with a certificate, and must not hide the others.
@@ -50,7 +50,7 @@ pub async fn for_each(client: &Client, namespace: Option<&str>, mut visit: impl 
 pub async fn patch_metadata(client: &Client, pod: &PodRef, mut metadata: Value) -> Result<()> {
     // With the UID, the write fails on a successor of the same name.
     metadata["uid"] = pod.uid.as_str().into();
-    let params = PatchParams { field_manager: Some(FIELD_MANAGER.into()), ..PatchParams::default() };
+    let params = patch::params();
     let patch = Patch::Merge(json!({"metadata": metadata}));
     let mut request =
         collection(Some(&pod.namespace)).patch_subresource("status", &pod.name, &params, &patch)?;

@@ -1,20 +1,18 @@
 //! Services that ask for a Secret, and those Secrets.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, future::ready};
 
+use futures::TryStreamExt;
 use k8s_openapi::api::core::v1::{self as core, Secret};
 use kube::{
-    Api, Client, Resource, ResourceExt,
+    Api, Client, Resource,
     api::{GetParams, ListParams},
-    core::{NamespaceResourceScope, ObjectMeta, Request},
+    core::{NamespaceResourceScope, ObjectMeta, PartialObjectMeta, Request},
 };
 
-use super::{
-    Result, found,
-    raw::send,
-    slim::{Kind, Slim},
-};
+use super::{Kind, Result, fields, found, listed, shape::Shape};
 use crate::{
+    policy::annotation,
     wellknown::{RENEWED, SERVICE_SECRET_LABEL, is_dns_label},
     workload::{
         Service, annotations,
@@ -39,7 +37,7 @@ pub fn selector() -> String {
 pub async fn service(client: &Client, namespace: &str, name: &str) -> Result<Option<Service>> {
     let request =
         Request::new(core::Service::url_path(&(), Some(namespace))).get(name, &GetParams::default())?;
-    found(send(client, request).await)
+    found(fields::SERVICE.client(client).request(request).await)
 }
 
 /// A Secret of ours is free once its Service has gone, or names another.
@@ -68,26 +66,25 @@ pub async fn check_free(
 pub async fn list(
     client: &Client,
     namespace: Option<&str>,
-) -> Result<Vec<(Option<Slim<core::Service>>, Option<Slim<Secret>>)>> {
-    let asks = |service: &Slim<core::Service>| service.annotation(annotations::SECRET).is_some();
-    let services = Slim::list(&api(client, namespace), ListParams::default(), asks).await?;
+) -> Result<Vec<(Option<ObjectMeta>, Option<ObjectMeta>)>> {
+    let services =
+        listed(api::<core::Service>(&fields::SERVICE_SUMMARY, client, namespace), ListParams::default());
+    let services: Vec<_> = services
+        .map_ok(|service| service.metadata)
+        .try_filter(|service| ready(annotation(service, annotations::SECRET).is_some()))
+        .try_collect()
+        .await?;
     let secrets =
-        match Slim::<Secret>::list(&api(client, namespace), ListParams::default().labels(&selector()), |_| {
-            true
-        })
-        .await
-        {
-            Err(error) if services.is_empty() && error.code() == Some(403) => Vec::new(),
-            secrets => secrets?,
-        };
-    let mut secrets: BTreeMap<_, _> =
-        secrets.into_iter().map(|secret| ((secret.namespace(), secret.name_any()), secret)).collect();
-    let pair = |service: Slim<core::Service>| {
-        let key =
-            (service.namespace(), service.annotation(annotations::SECRET).unwrap_or_default().to_owned());
-        let is_its = secrets
-            .get(&key)
-            .is_some_and(|it| secret::holder(&it.metadata) == Holder::Service(&service.name_any()));
+        listed(api::<Secret>(&fields::RECORD, client, namespace), ListParams::default().labels(&selector()));
+    let by_name = |secret: ObjectMeta| ((secret.namespace.clone(), secret.name.clone()), secret);
+    let mut secrets = match secrets.map_ok(|secret| by_name(secret.metadata)).try_collect().await {
+        Err(error) if services.is_empty() && error.code() == Some(403) => BTreeMap::new(),
+        secrets => secrets?,
+    };
+    let pair = |service: ObjectMeta| {
+        let key = (service.namespace.clone(), annotation(&service, annotations::SECRET).map(String::from));
+        let holder = Holder::Service(service.name.as_deref().unwrap_or_default());
+        let is_its = secrets.get(&key).is_some_and(|it| secret::holder(it) == holder);
         (Some(service), is_its.then(|| secrets.remove(&key)).flatten())
     };
     let mut pairs: Vec<_> = services.into_iter().map(pair).collect();
@@ -95,6 +92,10 @@ pub async fn list(
     Ok(pairs)
 }
 
-fn api<K: Kind<Scope = NamespaceResourceScope>>(client: &Client, namespace: Option<&str>) -> Api<Slim<K>> {
-    namespace.map_or_else(|| Api::all(client.clone()), |name| Api::namespaced(client.clone(), name))
+fn api<K: Kind<Scope = NamespaceResourceScope>>(
+    shape: &'static Shape,
+    client: &Client,
+    namespace: Option<&str>,
+) -> Api<PartialObjectMeta<K>> {
+    namespace.map_or_else(|| shape.all(client), |name| shape.within(client, name))
 }

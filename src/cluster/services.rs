@@ -7,7 +7,7 @@ use k8s_openapi::api::{core::v1::Service, discovery::v1::EndpointSlice};
 use kube::{Api, Client};
 use kube_runtime::watcher::{self, watch_object};
 
-use super::Result;
+use super::{Result, fields};
 use crate::wellknown::Installation;
 
 const API_SERVER: &str = "kubernetes";
@@ -32,7 +32,7 @@ pub async fn addresses(client: &Client, own: &Installation) -> Result<ClusterAdd
 /// Yields whenever the addresses may have changed.
 pub fn changes(client: &Client, own: &Installation) -> impl Stream<Item = watcher::Result<()>> + use<> {
     let service = |namespace, name| {
-        watch_object(Api::<Service>::namespaced(client.clone(), namespace), name)
+        watch_object(fields::SERVICE_ADDRESSES.within::<Service>(client, namespace), name)
             .map(|event| event.map(drop))
             .boxed()
     };
@@ -45,7 +45,7 @@ pub fn changes(client: &Client, own: &Installation) -> impl Stream<Item = watche
 }
 
 async fn cluster_ips(client: &Client, namespace: &str, name: &str) -> Result<Vec<IpAddr>> {
-    let service = Api::<Service>::namespaced(client.clone(), namespace).get_opt(name).await?;
+    let service = fields::SERVICE_ADDRESSES.within::<Service>(client, namespace).get_opt(name).await?;
     let addresses = service.and_then(|service| service.spec?.cluster_ips).unwrap_or_default();
     Ok(addresses.iter().filter_map(|address| address.parse().ok()).collect())
 }

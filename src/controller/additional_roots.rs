@@ -10,7 +10,7 @@ use tokio::sync::watch;
 
 use super::logged;
 use crate::{
-    cluster::{self, events::Events, namespaces},
+    cluster::{self, bundle::Bundle, events::Events},
     config::Trust,
     issuer::LiveIssuer,
     pki::Cert,
@@ -38,10 +38,8 @@ impl AdditionalRoots {
     pub async fn read(&self) -> cluster::Result<Vec<Cert>> {
         let Some(name) = &self.name else { return Ok(Vec::new()) };
         let map = self.api.get_opt(name).await?;
-        let published = match Trust::read(name, map.clone()) {
-            (_, None) => Vec::new(),
-            (_, Some(_)) => namespaces::common_additional_roots(&self.api.clone().into_client()).await?,
-        };
+        let (client, namespace) = (self.api.clone().into_client(), self.api.namespace().unwrap_or_default());
+        let published = Bundle::read(&client, namespace).await?.unwrap_or_default().additional_roots();
         Ok(self.parse(name, map, published).await)
     }
 

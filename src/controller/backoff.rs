@@ -1,11 +1,6 @@
-//! How long to wait before trying again, for one job or for each object of a reconciler.
+//! How long to wait before trying again.
 
-use std::{
-    collections::HashMap,
-    time::{Duration, Instant},
-};
-
-use parking_lot::Mutex;
+use std::time::Duration;
 
 const FIRST: Duration = Duration::from_millis(250);
 const LONGEST: Duration = Duration::from_secs(30);
@@ -26,58 +21,5 @@ impl Backoff {
 
     pub async fn wait(&mut self) {
         tokio::time::sleep(self.next_delay()).await;
-    }
-}
-
-/// One object that keeps failing slows only its own retries.
-#[derive(Default)]
-pub struct ObjectBackoff(Mutex<HashMap<String, (Backoff, Instant)>>);
-
-impl ObjectBackoff {
-    pub fn failed(&self, object: &str, now: Instant) -> Duration {
-        let mut objects = self.0.lock();
-        // A deleted object never reports a success, so old entries go before the map grows.
-        if objects.len() == objects.capacity() {
-            objects.retain(|_, (_, last_failure)| now.duration_since(*last_failure) < 4 * LONGEST);
-        }
-        let (backoff, last_failure) = objects.entry(object.into()).or_insert((Backoff::default(), now));
-        *last_failure = now;
-        backoff.next_delay()
-    }
-
-    pub fn succeeded(&self, object: &str) {
-        self.0.lock().remove(object);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn each_object_backs_off_by_itself_until_it_succeeds() {
-        let (backoff, now) = (ObjectBackoff::default(), Instant::now());
-        let assert_about = |object, millis: u128| {
-            let delay = backoff.failed(object, now).as_millis();
-            assert!(
-                (millis * 4 / 5 - 1..=millis).contains(&delay),
-                "{object}: {delay} ms, not about {millis}"
-            );
-        };
-        for millis in [250, 500, 1000, 2000, 4000, 8000, 16000].into_iter().chain([30000; 40]) {
-            assert_about("failing", millis);
-        }
-        assert_about("other", 250);
-        backoff.succeeded("failing");
-        assert_about("failing", 250);
-    }
-
-    #[test]
-    fn forgets_objects_that_are_gone() {
-        let (backoff, start) = (ObjectBackoff::default(), Instant::now());
-        for minute in 0..1000 {
-            backoff.failed(&minute.to_string(), start + Duration::from_mins(minute));
-        }
-        assert!(backoff.0.lock().len() < 10);
     }
 }

@@ -1,40 +1,32 @@
 //! Keeps our roots in the `caBundle` fields of objects that have the annotation `gatehouse.dev/inject-ca`.
 
-use std::{convert::Infallible, sync::Arc, time::Instant};
+use std::{convert::Infallible, rc::Rc, time::Instant};
 
-use kube::{
-    Api, Client, Resource, ResourceExt,
-    api::{Patch, PatchParams},
-};
-use kube_runtime::{
-    Controller, WatchStreamExt,
-    controller::{self, Action},
-    reflector, watcher,
-};
-use tokio_stream::{StreamExt, wrappers::WatchStream};
+use futures::{StreamExt, stream};
+use kube::{Client, Resource, ResourceExt, api::Patch, core::PartialObjectMeta};
+use kube_runtime::watcher;
+use tokio_stream::wrappers::WatchStream;
 use tracing::info;
 
 use super::{
-    backoff::ObjectBackoff,
-    cached, drive,
+    in_pages, logged,
+    queue::{self, Index, Key, Next},
     write_limit::{TooManyWrites, WriteLimit},
 };
 use crate::{
-    cluster::{
-        self, Retry, Retryable, ca_bundles,
-        events::Events,
-        slim::{self, Kind, Slim},
-    },
+    cluster::{self, Kind, Retry, Retryable, ca_bundles, events::Events, fields, patch},
     issuer::LiveIssuer,
-    wellknown::FIELD_MANAGER,
+    policy::annotation,
     workload::annotations::INJECT_CA,
 };
+
+/// Objects with no namespace get half of it.
+const CONCURRENCY: usize = 4;
 
 pub struct Injector {
     pub client: Client,
     pub issuer: LiveIssuer,
     pub events: Events,
-    pub backoff: ObjectBackoff,
     pub writes: WriteLimit,
 }
 
@@ -46,28 +38,25 @@ enum Error {
     TooManyWrites(#[from] TooManyWrites),
 }
 
-pub async fn run<K: Kind>(injector: Arc<Injector>) -> Infallible {
-    let (store, writer) = reflector::store();
-    let config = watcher::Config::default().page_size(slim::PAGE_SIZE);
-    let objects =
-        watcher(Api::<Slim<K>>::all(injector.client.clone()), config).backoff(cluster::watch_backoff());
-    let results = Controller::for_stream(cached(objects, writer), store)
-        .reconcile_all_on(WatchStream::from_changes(injector.issuer.clone()).map(drop))
-        .with_config(controller::Config::default().concurrency(2))
-        .run(
-            |object, injector: Arc<Injector>| async move { injector.reconcile(&object).await },
-            |object, _, injector| {
-                Action::requeue(injector.backoff.failed(&object.uid().unwrap_or_default(), Instant::now()))
-            },
-            injector,
-        );
-    drive(&K::plural(&()), results).await
+pub async fn run<K: Kind>(injector: Rc<Injector>) -> Infallible {
+    let (what, annotated) = (K::plural(&()), Index::default());
+    let events = watcher(fields::CA_INJECTION.all::<PartialObjectMeta<K>>(&injector.client), in_pages());
+    let edits = annotated.follow(logged(&what, events), |object| {
+        annotation(&object.metadata, INJECT_CA).is_some().then(|| Rc::new(object))
+    });
+    let new_roots =
+        WatchStream::from_changes(injector.issuer.clone()).flat_map(|_| stream::iter(annotated.keys()));
+    let reconcile = async |key: &Key| match annotated.get(key) {
+        Some(object) => injector.reconcile(&object).await,
+        None => Next::OnChange,
+    };
+    queue::run(stream::select(edits.map(|change| change.key), new_roots), CONCURRENCY, reconcile).await
 }
 
 impl Injector {
-    async fn reconcile<K: Kind>(&self, object: &Slim<K>) -> Result<Action, Error> {
+    async fn reconcile<K: Kind>(&self, object: &PartialObjectMeta<K>) -> Next {
         let events = self.events.about(object.object_ref(&()));
-        if ca_bundles::asks(object) {
+        if ca_bundles::asks(&object.metadata) {
             if let Err(error) = self.inject(object, &events).await {
                 if !matches!(&error, Error::Api(error) if error.retry() == Retry::AtOnce) {
                     events
@@ -77,33 +66,34 @@ impl Injector {
                         )
                         .await;
                 }
-                return Err(error);
+                return Next::Retry;
             }
-        } else if object.annotation(INJECT_CA).is_some_and(|value| !value.eq_ignore_ascii_case("false")) {
+        } else if annotation(&object.metadata, INJECT_CA)
+            .is_some_and(|value| !value.eq_ignore_ascii_case("false"))
+        {
             events
                 .warning("CAInjectionRefused", &format!("annotation {INJECT_CA}: write `true` or `false`"))
                 .await;
         }
-        self.backoff.succeeded(&object.uid().unwrap_or_default());
-        Ok(Action::await_change())
+        Next::OnChange
     }
 
-    async fn inject<K: Kind>(&self, object: &Slim<K>, events: &Events) -> Result<(), Error> {
+    async fn inject<K: Kind>(&self, object: &PartialObjectMeta<K>, events: &Events) -> Result<(), Error> {
         // Only our own roots: an additional one may be another cluster's, whose workloads must not pose as a
         // webhook here.
         let issuer = self.issuer.borrow().clone();
         if issuer.roots.own().is_empty() {
             return Ok(());
         }
-        match ca_bundles::patch_for(&self.client, object, issuer.roots.own()).await? {
+        match ca_bundles::patch_for::<K>(&self.client, &object.metadata, issuer.roots.own()).await? {
             Err(why) => events.warning("CAInjectionRefused", &why.to_string()).await,
             Ok(None) => {}
             Ok(Some(patch)) => {
                 self.writes.take(&object.uid().unwrap_or_default(), Instant::now())?;
-                let params =
-                    PatchParams { field_manager: Some(FIELD_MANAGER.into()), ..PatchParams::default() };
+                let params = patch::params();
                 let patch = Patch::<()>::Json(serde_json::from_value(patch).map_err(cluster::Error::from)?);
-                Api::<Slim<K>>::all(self.client.clone())
+                fields::IDENTITY
+                    .all::<PartialObjectMeta<K>>(&self.client)
                     .patch(&object.name_any(), &params, &patch)
                     .await
                     .map_err(cluster::Error::from)?;

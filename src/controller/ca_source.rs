@@ -1,33 +1,37 @@
 //! Gets a CA from its Secret at start, and follows the Secret from then on.
 
-use std::{collections::BTreeMap, convert::Infallible, pin::pin};
+use std::{convert::Infallible, pin::pin};
 
 use futures::StreamExt;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Secret;
-use kube::{Client, core::ObjectMeta};
+use kube::core::ObjectMeta;
 use kube_runtime::watcher::watch_object;
 use tokio::sync::watch;
 use tracing::info;
 
-use super::{backoff::Backoff, logged};
+use super::{
+    backoff::Backoff,
+    ca_in_use::{self, Evidence, Verdict},
+    logged,
+};
 use crate::{
     cluster::{
-        ca_notes::Notes,
+        bundle,
+        ca_notes::{Note, Notes},
         ca_store::{CaStore, Error, Result},
         events::Events,
-        namespaces,
     },
-    pki::{self, BadLayout, Ca, CaSigner, Cert},
+    pki::{self, BadLayout, Ca, CaSigner},
     policy::rotation::Schedule,
 };
 
 pub struct CaSource {
     pub store: CaStore,
     pub schedule: Schedule,
-    /// For reading the trust bundles. `None` for the serving CA, which can safely be replaced, since the
-    /// operator itself tells the API server what to trust.
-    pub bundles: Option<Client>,
+    /// `None` for the serving CA, which can safely be replaced, since the operator itself tells the API server what
+    /// to trust.
+    pub evidence: Option<Evidence>,
     pub events: Events,
 }
 
@@ -59,13 +63,18 @@ impl CaSource {
     /// On a conflict another replica was first, and the next attempt reads what it made.
     async fn create(&self, configured: Option<&CaSigner>) -> Result<Ca> {
         let now = Timestamp::now();
-        let ca = match self.published().await? {
-            None => self.schedule.create(now)?,
+        let ca = match &self.evidence {
             // A new root would break every pod, when there may be a backup of the old one.
-            Some((namespace, _)) if self.schedule.is_built_in() => {
+            Some(Evidence { client, namespace, .. })
+                if self.schedule.is_built_in()
+                    && let Some(namespace) = bundle::any_holder(client, namespace).await? =>
+            {
                 return Err(Error::Lost { secret: self.store.to_string(), namespace });
             }
-            Some((_, roots)) => Ca::new(CaSigner::Absent { roots }),
+            Some(evidence) if !self.schedule.is_built_in() => {
+                Ca::new(CaSigner::Absent { roots: evidence.published().await? })
+            }
+            _ => self.schedule.create(now)?,
         };
         let ca = configured.and_then(|signer| self.schedule.propose(&ca, signer.clone(), now)).unwrap_or(ca);
         self.store.create(&ca).await?;
@@ -84,35 +93,17 @@ impl CaSource {
                 .await?
                 .unwrap_or(ca));
         }
-        // Older releases did not update this Secret when the issuer changed, so it may hold a CA that is no
-        // longer in use.
-        let may_be_left = configured.is_some()
-            || !self.schedule.is_built_in() && matches!(ca.signer, CaSigner::BuiltIn { .. });
-        let published = if may_be_left { self.published().await? } else { None };
-        let is_foreign =
-            |roots: &Vec<Cert>| !roots.is_empty() && ca.roots().iter().all(|own| !roots.contains(own));
-        let Some(roots) = published.map(|(_, roots)| roots).filter(is_foreign) else { return Ok(ca) };
-        let trusted = Ca::new(CaSigner::Absent { roots });
-        let current = proposed(&trusted).unwrap_or(trusted);
-        self.store.set_aside(secret, &current).await?;
-        Ok(current)
-    }
-
-    /// The roots that pods trust, and one namespace that has them. It takes the bundle that most enabled
-    /// namespaces have, since a team can edit its own, and a namespace that has opted out keeps an old one.
-    async fn published(&self) -> Result<Option<(String, Vec<Cert>)>> {
-        let Some(client) = &self.bundles else { return Ok(None) };
-        let mut bundles = namespaces::bundles(client).await?;
-        let mut holders = BTreeMap::<_, Vec<_>>::new();
-        for (namespace, pem) in
-            namespaces::enabled(client).await?.iter().filter_map(|name| bundles.remove_entry(name))
-        {
-            holders.entry(pem).or_default().push(namespace);
-        }
-        let usual = holders.into_iter().max_by_key(|(_, namespaces)| namespaces.len());
-        let found = usual.and_then(|(pem, namespaces)| Some((namespaces.into_iter().next()?, pem)));
-        let found = found.or_else(|| bundles.pop_first().filter(|_| self.schedule.is_built_in()));
-        Ok(found.map(|(namespace, pem)| (namespace, Cert::all_from_pem(pem.as_bytes()).unwrap_or_default())))
+        let Some((evidence, signer)) = self.evidence.as_ref().zip(configured) else { return Ok(ca) };
+        let why = match evidence.judge(&ca, &Notes::of(&secret.metadata), signer).await? {
+            Verdict::Keep => return Ok(ca),
+            Verdict::SetAside(why) => why,
+            Verdict::InDoubt(fingerprint) => {
+                self.store.replace_notes(&[(Note::InDoubt, Some(&fingerprint))]).await?;
+                self.events.warning("CAInDoubt", &self.store.explain_doubt(&fingerprint)).await;
+                return Ok(ca);
+            }
+        };
+        ca_in_use::set_aside(&self.store, &self.events, secret, signer, why).await
     }
 
     /// Whatever happens to the Secret, the replica keeps the last CA that was valid.
@@ -146,7 +137,7 @@ impl CaSource {
     /// that a later release wrote does not count as damage.
     fn may_replace(&self, error: &Error) -> bool {
         let is_damage = matches!(error, Error::Damaged { source, .. } if !matches!(source, pki::Error::Layout(BadLayout::Format(_))));
-        is_damage && self.bundles.is_none()
+        is_damage && self.evidence.is_none()
     }
 
     /// Writes the last valid CA over a `damaged` Secret, or in place of a deleted one.

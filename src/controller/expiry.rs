@@ -5,18 +5,17 @@ use std::{collections::HashMap, convert::Infallible, pin::pin, time::Duration};
 
 use futures::{StreamExt, stream::FuturesUnordered};
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{ObjectReference, Pod, Secret};
-use kube::{Api, Client, core::ObjectMeta};
+use k8s_openapi::api::core::v1::{Pod, Secret};
+use kube::{
+    Client,
+    core::{ObjectMeta, PartialObjectMeta},
+};
 use kube_runtime::watcher::{self, Event};
 
-use super::logged;
+use super::{in_pages, logged};
 use crate::{
-    cluster::{
-        events::Events,
-        service_secrets,
-        slim::{self, Kind, Slim},
-    },
-    telemetry::metrics::{self, Holder},
+    cluster::{Kind, events::Events, fields, service_secrets},
+    telemetry::metrics::Counts,
     wellknown::RECORDED_LABEL,
     workload::record::{CertificateRecord, State},
 };
@@ -25,6 +24,14 @@ use crate::{
 const TICK: Duration = Duration::from_secs(2);
 /// After a long outage, every certificate in the cluster has expired.
 const MAX_EVENTS_AT_ONCE: usize = 20;
+/// A team can forge any number of records, and must not use up the others' Events.
+const MAX_EVENTS_PER_NAMESPACE: usize = MAX_EVENTS_AT_ONCE / 2;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Holder {
+    Pod,
+    Secret,
+}
 
 struct Tracked {
     namespace: Box<str>,
@@ -37,39 +44,43 @@ struct Tracked {
     is_listed: bool,
 }
 
-/// By UID. Dropping it withdraws the metric, which only the leader may report.
-struct Certificates(HashMap<Box<str>, Tracked>, Holder);
+struct Certificates {
+    by_uid: HashMap<Box<str>, Tracked>,
+    holder: Holder,
+    counts: Counts,
+    events: Events,
+}
 
 pub async fn of_pods(client: Client, events: Events) -> Infallible {
-    let running = watcher::Config::default()
+    let running = in_pages()
         .labels(&format!("{RECORDED_LABEL}=true"))
         .fields("status.phase!=Succeeded,status.phase!=Failed");
-    run::<Pod>(client, events, running, Holder::Pod).await
+    let counts = Counts::pod_certificates();
+    run::<Pod>(&client, running, Certificates { by_uid: [].into(), holder: Holder::Pod, counts, events })
+        .await
 }
 
 pub async fn of_secrets(client: Client, events: Events) -> Infallible {
-    run::<Secret>(
-        client,
-        events,
-        watcher::Config::default().labels(&service_secrets::selector()),
-        Holder::Secret,
-    )
-    .await
+    let (ours, counts) = (in_pages().labels(&service_secrets::selector()), Counts::secret_certificates());
+    run::<Secret>(&client, ours, Certificates { by_uid: [].into(), holder: Holder::Secret, counts, events })
+        .await
 }
 
-async fn run<K: Kind>(client: Client, events: Events, chosen: watcher::Config, holder: Holder) -> Infallible {
+async fn run<K: Kind>(
+    client: &Client,
+    chosen: watcher::Config,
+    mut certificates: Certificates,
+) -> Infallible {
     let what = K::plural(&());
     let mut changes =
-        pin!(logged(&what, watcher::watcher(Api::<Slim<K>>::all(client), chosen.page_size(slim::PAGE_SIZE))));
-    let (mut certificates, mut ticks, mut reports) =
-        (Certificates(HashMap::new(), holder), tokio::time::interval(TICK), FuturesUnordered::new());
+        pin!(logged(&what, watcher::watcher(fields::RECORD.all::<PartialObjectMeta<K>>(client), chosen)));
+    let (mut ticks, mut reports) = (tokio::time::interval(TICK), FuturesUnordered::new());
     loop {
         tokio::select! {
             Some(change) = changes.next() => certificates.apply(change),
             Some(()) = reports.next() => {}
             _ = ticks.tick() => {
-                for (object, reason, note) in certificates.review(Timestamp::now(), MAX_EVENTS_AT_ONCE - reports.len()) {
-                    let events = events.about(ObjectReference { kind: Some(K::kind(&()).into()), ..object });
+                for (events, reason, note) in certificates.review(Timestamp::now(), MAX_EVENTS_AT_ONCE - reports.len()) {
                     reports.push(async move { events.warning(reason, &note).await });
                 }
             }
@@ -78,11 +89,11 @@ async fn run<K: Kind>(client: Client, events: Events, chosen: watcher::Config, h
 }
 
 impl Certificates {
-    fn apply<K>(&mut self, change: Event<Slim<K>>) {
+    fn apply<K>(&mut self, change: Event<PartialObjectMeta<K>>) {
         match change {
-            Event::Init => self.0.values_mut().for_each(|tracked| tracked.is_listed = false),
-            Event::InitDone => self.0.retain(|_, tracked| tracked.is_listed),
-            Event::Delete(pod) => drop(self.0.remove(pod.metadata.uid.as_deref().unwrap_or_default())),
+            Event::Init => self.by_uid.values_mut().for_each(|tracked| tracked.is_listed = false),
+            Event::InitDone => self.by_uid.retain(|_, tracked| tracked.is_listed),
+            Event::Delete(pod) => drop(self.by_uid.remove(pod.metadata.uid.as_deref().unwrap_or_default())),
             Event::InitApply(pod) | Event::Apply(pod) => {
                 self.track(pod.metadata);
             }
@@ -90,9 +101,9 @@ impl Certificates {
     }
 
     fn track(&mut self, ObjectMeta { namespace, name, uid, annotations, .. }: ObjectMeta) -> Option<()> {
-        let before = self.0.remove(uid.as_deref()?);
+        let before = self.by_uid.remove(uid.as_deref()?);
         let (uid, issued) = (uid?, CertificateRecord::read(annotations.as_ref()).issued);
-        let issued = issued.filter(|issued| self.1 == Holder::Secret || issued.pod_uid == uid)?;
+        let issued = issued.filter(|issued| self.holder == Holder::Secret || issued.pod_uid == uid)?;
         let reported = before
             .filter(|before| before.not_after == issued.not_after)
             .map_or(State::Valid, |before| before.reported);
@@ -105,13 +116,14 @@ impl Certificates {
             reported,
             is_listed: true,
         };
-        self.0.insert(uid.into(), tracked).map(drop)
+        self.by_uid.insert(uid.into(), tracked).map(drop)
     }
 
     /// Sets the metric, and returns up to `limit` Events that have become due.
-    fn review(&mut self, now: Timestamp, limit: usize) -> Vec<(ObjectReference, &'static str, String)> {
+    fn review(&mut self, now: Timestamp, limit: usize) -> Vec<(Events, &'static str, String)> {
         let (mut overdue, mut expired, mut due) = (0, 0, Vec::new());
-        for (uid, tracked) in self.0.iter_mut().filter(|(_, tracked)| now >= tracked.overdue_at) {
+        let mut namespaces = Vec::new();
+        for (uid, tracked) in self.by_uid.iter_mut().filter(|(_, tracked)| now >= tracked.overdue_at) {
             let (count, state, reason, words) = if now >= tracked.not_after {
                 (&mut expired, State::Expired, "CertificateExpired", "the certificate expired")
             } else {
@@ -123,33 +135,26 @@ impl Certificates {
                 )
             };
             *count += 1;
-            if tracked.reported != state && due.len() < limit {
+            let has_room = || {
+                namespaces.iter().filter(|it| **it == tracked.namespace).count() < MAX_EVENTS_PER_NAMESPACE
+            };
+            if tracked.reported != state && due.len() < limit && has_room() {
                 tracked.reported = state;
                 let Tracked { namespace, name, not_after, .. } = tracked;
-                let command = match self.1 {
-                    Holder::Pod => format!("status {namespace}/{name}"),
-                    Holder::Secret => format!("list -n {namespace}"),
+                let (kind, command) = match self.holder {
+                    Holder::Pod => ("Pod", format!("status {namespace}/{name}")),
+                    Holder::Secret => ("Secret", format!("list -n {namespace}")),
                 };
-                let object = ObjectReference {
-                    api_version: Some("v1".into()),
-                    namespace: Some(namespace.to_string()),
-                    name: Some(name.to_string()),
-                    uid: Some(uid.to_string()),
-                    ..ObjectReference::default()
-                };
-                due.push((object, reason, format!("{words} at {not_after}; run `gatehouse {command}`")));
+                let events = self.events.about_core(kind, namespace, name, uid);
+                due.push((events, reason, format!("{words} at {not_after}; run `gatehouse {command}`")));
+                namespaces.push(namespace.clone());
             }
         }
-        metrics::certificates(
-            self.1,
-            &[("valid", self.0.len() - overdue - expired), ("overdue", overdue), ("expired", expired)],
-        );
+        self.counts.set([
+            ("valid", self.by_uid.len() - overdue - expired),
+            ("overdue", overdue),
+            ("expired", expired),
+        ]);
         due
-    }
-}
-
-impl Drop for Certificates {
-    fn drop(&mut self) {
-        metrics::certificates(self.1, &[]);
     }
 }

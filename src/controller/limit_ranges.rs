@@ -4,19 +4,17 @@ use std::{convert::Infallible, pin::pin};
 
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::LimitRange;
-use kube::{Api, Client};
-use kube_runtime::watcher::{self, Event};
+use kube::Client;
+use kube_runtime::watcher::{Event, watcher};
 use tokio::sync::watch;
 
-use super::logged;
-use crate::workload::LimitRanges;
+use super::{in_pages, logged};
+use crate::{cluster::fields, workload::LimitRanges};
 
 /// `current` is `None` until the first list is complete.
 pub async fn follow(client: Client, current: watch::Sender<Option<LimitRanges>>) -> Infallible {
-    let mut changes = pin!(logged(
-        "LimitRanges",
-        watcher::watcher(Api::<LimitRange>::all(client), watcher::Config::default())
-    ));
+    let ranges = watcher(fields::LIMIT_RANGE.all::<LimitRange>(&client), in_pages());
+    let mut changes = pin!(logged("LimitRanges", ranges));
     let mut listed = LimitRanges::default();
     while let Some(change) = changes.next().await {
         match change {

@@ -11,32 +11,31 @@
 
 use std::{
     convert::Infallible,
-    sync::{Arc, OnceLock},
+    future::ready,
+    rc::Rc,
+    sync::OnceLock,
     time::{Duration, Instant},
 };
 
-use futures::TryStreamExt;
+use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use kube::{Api, Client, ResourceExt, api::ApiResource};
-use kube_runtime::{
-    Controller, WatchStreamExt,
-    controller::{self, Action},
-    reflector::store::Writer,
-    watcher::{self, Event},
-};
+use kube_runtime::watcher::{Event, watcher};
 use parking_lot::Mutex;
 use tokio::sync::watch;
-use tokio_stream::{StreamExt, wrappers::WatchStream};
+use tokio_stream::wrappers::WatchStream;
 use tracing::{info, warn};
 
 use super::{
-    backoff::{Backoff, ObjectBackoff},
-    cached, drive,
+    backoff::Backoff,
+    in_pages, logged,
+    queue::{self, Index, Key, Next},
 };
 use crate::{
     cluster::{
         self,
         events::Events,
+        fields,
         pod_certificate_requests::{self, PodCertificateRequest, Status},
     },
     issuance::{
@@ -51,7 +50,7 @@ use crate::{
     wellknown::SIGNER,
 };
 
-const CONCURRENCY: u16 = 16;
+const CONCURRENCY: usize = 16;
 const RECORD_ATTEMPTS: usize = 6;
 /// How long a replica that is not the leader waits for another to answer a request.
 const HEAD_START: Duration = Duration::from_millis(150);
@@ -62,7 +61,6 @@ pub struct Signer {
     pub events: Events,
     pub is_leader: watch::Receiver<bool>,
     pub standby: Standby,
-    pub backoff: ObjectBackoff,
 }
 
 /// Tells from the watch whether another replica is answering.
@@ -80,44 +78,31 @@ enum Unanswered {
     Write(#[from] cluster::Error),
 }
 
-pub async fn run(signer: Arc<Signer>, kind: ApiResource) -> Infallible {
-    let writer = Writer::new(kind.clone());
-    let store = writer.as_reader();
-    let ours = watcher::Config::default().fields(&format!("spec.signerName={SIGNER}")).page_size(100);
-    let observer = signer.clone();
-    let pending = watcher::watcher(Api::all_with(signer.client.clone(), &kind), ours)
-        .backoff(cluster::watch_backoff())
-        .try_filter_map(move |event| {
-            std::future::ready(Ok(observer.standby.only_pending(event, Instant::now())))
-        });
+pub async fn run(signer: &Signer, kind: &ApiResource) -> Infallible {
+    let api = Api::all_with(fields::POD_CERTIFICATE_REQUEST.client(&signer.client), kind);
+    let events = logged(
+        "PodCertificateRequests",
+        watcher(api, in_pages().fields(&format!("spec.signerName={SIGNER}"))),
+    );
+    let events = events.filter_map(|event| ready(signer.standby.only_pending(event, Instant::now())));
+    let pending = Index::default();
+    let edits = pending.follow(events, |request| Some(Rc::new(request))).map(|change| change.key);
+    let elections = WatchStream::from_changes(signer.is_leader.clone()).filter(|leads| ready(*leads));
 
-    let retry = |request: Arc<PodCertificateRequest>, _: &Unanswered, signer: Arc<Signer>| {
-        // Only the leader retries. A new leader looks at every pending request anyway.
-        if !*signer.is_leader.borrow() {
-            return Action::await_change();
+    let reconcile = async |key: &Key| {
+        let Some(request) = pending.get(key) else { return Next::OnChange };
+        let left = signer.standby.head_start_left(request.spec.received_at, Instant::now());
+        if !left.is_zero() && !*signer.is_leader.borrow() {
+            return Next::After(left);
         }
-        Action::requeue(signer.backoff.failed(&request.uid().unwrap_or_default(), Instant::now()))
+        match signer.answer(&request, kind).await {
+            // Only the leader retries. A new leader looks at every pending request anyway.
+            Err(_) if *signer.is_leader.borrow() => Next::Retry,
+            _ => Next::OnChange,
+        }
     };
-    let results = Controller::for_stream_with(cached(pending, writer), store, kind.clone())
-        .reconcile_all_on(
-            WatchStream::from_changes(signer.is_leader.clone()).filter(|leads| *leads).map(drop),
-        )
-        .with_config(controller::Config::default().concurrency(CONCURRENCY))
-        .run(
-            move |request, signer: Arc<Signer>| {
-                let kind = kind.clone();
-                async move {
-                    let left = signer.standby.head_start_left(request.spec.received_at, Instant::now());
-                    if left.is_zero() || *signer.is_leader.borrow() {
-                        return signer.answer(&request, &kind).await.map(|()| Action::await_change());
-                    }
-                    Ok(Action::requeue(left))
-                }
-            },
-            retry,
-            signer,
-        );
-    drive("PodCertificateRequests", results).await
+    let changes = stream::select(edits, elections.flat_map(|_| stream::iter(pending.keys())));
+    queue::run(changes, CONCURRENCY, reconcile).await
 }
 
 impl Standby {
@@ -128,11 +113,10 @@ impl Standby {
     /// Turns an answered request into a deletion, so that the cache holds only pending ones.
     fn only_pending(
         &self,
-        mut event: Event<PodCertificateRequest>,
+        event: Event<PodCertificateRequest>,
         now: Instant,
     ) -> Option<Event<PodCertificateRequest>> {
-        let (Event::Apply(request) | Event::InitApply(request)) = &mut event else { return Some(event) };
-        request.metadata.managed_fields = None;
+        let (Event::Apply(request) | Event::InitApply(request)) = &event else { return Some(event) };
         let Some(verdict) = request.status.as_ref().and_then(Status::verdict) else { return Some(event) };
         let is_anothers = verdict.type_ == "Issued" && verdict.message != self.signature;
         let Event::Apply(request) = event else { return None };

@@ -1,64 +1,63 @@
-//! Keeps a `kubernetes.io/tls` Secret for each Service that asks for one. It caches only metadata, and
+//! Keeps a `kubernetes.io/tls` Secret for each Service that asks for one. It remembers only names, and
 //! reads the Service and its Secret when either has changed or a renewal is due.
 
 use std::{
+    cell::RefCell,
     collections::HashMap,
     convert::Infallible,
-    sync::Arc,
+    rc::Rc,
     time::{Duration, Instant},
 };
 
-use futures::TryStreamExt;
+use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{self as core, Namespace, Secret};
-use kube::{Api, Client, Resource, ResourceExt, api::PostParams};
-use kube_runtime::{
-    Controller, WatchStreamExt,
-    controller::{self, Action},
-    reflector::{self, ObjectRef, Store},
-    watcher,
-};
-use parking_lot::Mutex;
-use tokio_stream::{StreamExt, wrappers::WatchStream};
+use kube::{Client, core::PartialObjectMeta};
+use kube_runtime::{WatchStreamExt, watcher};
+use tokio_stream::wrappers::WatchStream;
 
 use super::{
-    backoff::ObjectBackoff,
-    cached, drive,
+    in_pages, logged,
+    queue::{self, Index, Key, Next},
     write_limit::{TooManyWrites, WriteLimit},
 };
 use crate::{
     cluster::{
         self, Retry, Retryable,
         events::Events,
+        fields, patch,
         service_secrets::{self, NameTaken},
-        slim::{self, Kind, Slim},
     },
     files,
     issuance::{self, ErrorKind, Issuance, LiveRules, service::ServiceRequest},
     issuer::{Issuer, LiveIssuer},
     pki::Cert,
-    policy::Denial,
+    policy::{Denial, annotation},
     text::cut,
-    wellknown::{ENABLED_SELECTOR, FIELD_MANAGER},
+    wellknown::{ENABLED_SELECTOR, is_dns_label},
     workload::{
         Service, annotations,
         secret::{self, Credentials, Holder, Trust},
     },
 };
 
+const CONCURRENCY: usize = 8;
 /// A watch reports every change that could lift one of our own refusals. This timer is for refusals by step-ca.
 const RETRY_REFUSED: Duration = Duration::from_mins(10);
-/// Timers stop while a machine is suspended.
-const LONGEST_WAIT: Duration = Duration::from_hours(12);
+/// Past this many, a write that failed costs a new certificate.
+const MAX_UNWRITTEN: usize = 128;
 
 pub struct Reconciler {
-    pub client: Client,
-    pub issuance: Issuance,
-    pub events: Events,
-    pub backoff: ObjectBackoff,
-    pub writes: WriteLimit,
-    /// Certificates that are issued but not yet written, by the Service's UID. A retry of the write reuses them.
-    pub unwritten: Mutex<HashMap<String, Credentials>>,
+    client: Client,
+    issuance: Issuance,
+    events: Events,
+    writes: WriteLimit,
+    /// The UID of each Service that asks for a Secret.
+    asking: Index<Rc<str>>,
+    /// For each Secret of ours, the name of its Service.
+    holders: Index<Rc<str>>,
+    /// Certificates that are issued but not yet written, by Service. A retry of the write reuses them.
+    unwritten: RefCell<HashMap<Key, Credentials>>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -101,112 +100,92 @@ impl Error {
     }
 }
 
-pub async fn run(reconciler: Reconciler, issuer: LiveIssuer, rules: LiveRules) -> Infallible {
-    fn watch<K: Kind>(
-        client: &Client,
-        labels: &str,
-    ) -> impl futures::Stream<Item = watcher::Result<watcher::Event<Slim<K>>>> + use<K> {
-        let config = watcher::Config::default().labels(labels).page_size(slim::LARGE_PAGE_SIZE);
-        watcher(Api::all(client.clone()), config).backoff(cluster::watch_backoff())
-    }
-    let (client, reconciler) = (reconciler.client.clone(), Arc::new(reconciler));
-    let owner = reconciler.clone();
-    let service_events = watch::<core::Service>(&client, "").inspect_ok(move |event| {
-        if let watcher::Event::Delete(service) = event {
-            owner.forget(service);
-        }
-    });
-    let ((services, service_writer), (secrets, secret_writer)) = (reflector::store(), reflector::store());
-
-    let holder_of = |secret: Slim<Secret>| match secret::holder(&secret.metadata) {
-        Holder::Service(name) => Some(ObjectRef::new(name).within(&secret.namespace()?)),
-        Holder::Foreign | Holder::Nobody => None,
-    };
-    let all: Store<Slim<core::Service>> = services.clone();
-    let asking_in = move |namespace: Slim<Namespace>| {
-        let is_in = |service: &Slim<core::Service>| {
-            service.metadata.namespace == namespace.metadata.name
-                && service.annotation(annotations::SECRET).is_some()
-        };
-        all.state_filter(is_in).into_iter().map(|service| ObjectRef::from_obj(&*service))
-    };
-    let results = Controller::for_stream(cached(service_events, service_writer), services)
-        .watches_stream(
-            watch(&client, &service_secrets::selector()).reflect(secret_writer).touched_objects(),
-            holder_of,
-        )
-        .watches_stream(watch(&client, ENABLED_SELECTOR).applied_objects(), asking_in)
-        .reconcile_all_on(WatchStream::from_changes(issuer).map(drop))
-        .reconcile_all_on(WatchStream::from_changes(rules).map(drop))
-        .with_config(controller::Config::default().concurrency(8))
-        .run(
-            |service, context: Arc<(Arc<Reconciler>, Store<Slim<Secret>>)>| async move {
-                context.0.reconcile(&service, &context.1).await
-            },
-            |service, error, context| {
-                let again = || context.0.backoff.failed(&service.uid().unwrap_or_default(), Instant::now());
-                Action::requeue(if error.is_refusal() { RETRY_REFUSED } else { again() })
-            },
-            Arc::new((reconciler, secrets)),
-        );
-    drive("Services and their Secrets", results).await
-}
-
 impl Reconciler {
-    async fn reconcile(
-        &self,
-        service: &Slim<core::Service>,
-        secrets: &Store<Slim<Secret>>,
-    ) -> Result<Action, Error> {
-        let (events, wanted) =
-            (self.events.about(service.object_ref(&())), service.annotation(annotations::SECRET));
-        let (namespace, name) = (service.namespace().unwrap_or_default(), service.name_any());
-        let is_left = |secret: &Slim<Secret>| {
-            secret.metadata.namespace == service.metadata.namespace
-                && secret::holder(&secret.metadata) == Holder::Service(&name)
-                && secret.metadata.name.as_deref() != wanted
+    pub fn new(client: Client, issuance: Issuance, events: Events) -> Self {
+        let (writes, asking, holders, unwritten) = Default::default();
+        Self { client, issuance, events, writes, asking, holders, unwritten }
+    }
+
+    pub async fn run(self, issuer: LiveIssuer, rules: LiveRules) -> Infallible {
+        let services = fields::SERVICE_SUMMARY.all::<PartialObjectMeta<core::Service>>(&self.client);
+        let services = self.asking.follow(logged("Services", watcher(services, in_pages())), |service| {
+            annotation(&service.metadata, annotations::SECRET)?;
+            service.metadata.uid.filter(|_| service.metadata.deletion_timestamp.is_none()).map(Rc::from)
+        });
+
+        let secrets = fields::SECRET_HOLDER.all::<PartialObjectMeta<Secret>>(&self.client);
+        let secrets =
+            logged("Services' Secrets", watcher(secrets, in_pages().labels(&service_secrets::selector())));
+        let secrets = self.holders.follow(secrets, |secret| match secret::holder(&secret.metadata) {
+            Holder::Service(name) if is_dns_label(name) => Some(name.into()),
+            _ => None,
+        });
+        let holders = secrets.flat_map(|change| {
+            stream::iter(change.entries.into_iter().flatten())
+                .map(move |name| Key::new(&change.key.namespace, &name))
+        });
+
+        let enabled = fields::IDENTITY.all::<PartialObjectMeta<Namespace>>(&self.client);
+        let enabled = logged(
+            "enabled namespaces",
+            watcher(enabled, in_pages().labels(ENABLED_SELECTOR)).applied_objects(),
+        );
+        let in_enabled =
+            enabled.map(|it| self.asking.keys_in(&it.metadata.name.unwrap_or_default(), |_| true));
+        let settings = stream::select(
+            WatchStream::from_changes(issuer).map(drop),
+            WatchStream::from_changes(rules).map(drop),
+        );
+        let many = stream::select(in_enabled, settings.map(|()| self.asking.keys())).flat_map(stream::iter);
+
+        let changes = stream::select(stream::select(services.map(|change| change.key), holders), many);
+        queue::run(changes, CONCURRENCY, async |key| Box::pin(self.reconcile(key)).await).await
+    }
+
+    async fn reconcile(&self, key: &Key) -> Next {
+        let (uid, secrets) =
+            (self.asking.get(key), self.holders.keys_in(&key.namespace, |name| **name == *key.name));
+        if uid.is_none() {
+            self.unwritten.borrow_mut().remove(key);
+            if secrets.is_empty() {
+                return Next::OnChange;
+            }
+        }
+        let about = |uid: Option<&str>| {
+            self.events.about_core("Service", &key.namespace, &key.name, uid.unwrap_or_default())
         };
+        let mut events = about(uid.as_deref());
         let work = async {
-            for left in secrets.state_filter(is_left) {
-                self.release(&namespace, &left.name_any(), &name, &events).await?;
-            }
-            if wanted.is_none() || service.metadata.deletion_timestamp.is_some() {
-                self.forget(service);
+            let Some(service) = service_secrets::service(&self.client, &key.namespace, &key.name).await?
+            else {
                 return Ok(None);
+            };
+            events = about(service.metadata.uid.as_deref());
+            let wanted = service.metadata.annotation(annotations::SECRET);
+            // One at a time, so that other namespaces get their turn. The watch brings the Service back for the next.
+            if let Some(left) = secrets.iter().find(|secret| Some(&*secret.name) != wanted) {
+                self.release(left, &key.name, &events).await?;
             }
-            self.keep_secret(&namespace, &name).await
+            if uid.is_some() { self.keep_secret(key, &service).await } else { Ok(None) }
         };
         match work.await {
             Ok(due) => {
-                self.backoff.succeeded(&service.uid().unwrap_or_default());
-                let wait = |due: Timestamp| {
-                    Duration::try_from(due.duration_since(Timestamp::now())).unwrap_or_default()
-                };
-                Ok(due.map_or_else(Action::await_change, |due| {
-                    Action::requeue(wait(due).clamp(Duration::from_secs(1), LONGEST_WAIT))
-                }))
+                due.map_or(Next::OnChange, |due| Next::at(due.max(Timestamp::now() + Duration::from_secs(1))))
             }
             Err(error) => {
                 if !matches!(&error, Error::Api(error) if error.retry() == Retry::AtOnce) {
                     events.warning(error.reason(), &error.to_string()).await;
                 }
-                Err(error)
+                if error.is_refusal() { Next::After(RETRY_REFUSED) } else { Next::Retry }
             }
         }
     }
 
-    /// Drops a key that was still waiting to be written.
-    fn forget(&self, service: &Slim<core::Service>) {
-        self.unwritten.lock().remove(&service.uid().unwrap_or_default());
-    }
-
     /// Returns when the next renewal is due.
-    async fn keep_secret(&self, namespace: &str, name: &str) -> Result<Option<Timestamp>, Error> {
-        let Some(service) = service_secrets::service(&self.client, namespace, name).await? else {
-            return Ok(None);
-        };
+    async fn keep_secret(&self, key: &Key, service: &Service) -> Result<Option<Timestamp>, Error> {
+        let (namespace, name) = (&*key.namespace, &*key.name);
         let Some(secret_name) = service.secret_name()? else { return Ok(None) };
-        let api = Api::<Secret>::namespaced(self.client.clone(), namespace);
+        let api = fields::SERVICE_SECRET.within::<Secret>(&self.client, namespace);
         let found = api.get_opt(secret_name).await?;
         if let Some(found) = &found {
             service_secrets::check_free(&self.client, &found.metadata, name).await??;
@@ -219,13 +198,13 @@ impl Reconciler {
             .unwrap_or_default();
         let due = |held: &Credentials| held.due(&request, issuer.roots.own(), issuer.signer.not_after());
         let uid = service.metadata.uid.as_deref().unwrap_or_default();
-        let unwritten = || self.unwritten.lock();
-        let mut fresh = unwritten().get(uid).cloned();
+        let unwritten = || self.unwritten.borrow_mut();
+        let mut fresh = unwritten().get(key).cloned();
         let (mut held, layout) =
             (fresh.clone().or_else(|| found.as_ref().and_then(Credentials::of)), service.layout());
         let mut failure = layout.as_ref().err().cloned().map(Error::from);
         if held.as_ref().is_none_or(|held| due(held).is_some_and(|due| due <= Timestamp::now())) {
-            match self.issue(namespace, &service, &issuer, held.as_ref()).await {
+            match self.issue(namespace, service, &issuer, held.as_ref()).await {
                 Ok(new) => (held, fresh) = (Some(new.clone()), Some(new)),
                 Err(error) => failure = Some(error.into()),
             }
@@ -247,14 +226,13 @@ impl Reconciler {
                 failure.as_ref().map(|error| (error.reason(), cut(&error.to_string(), 600).to_string()));
             secret::note_failure(&mut secret, note, Timestamp::now());
             if found.as_ref() != Some(&secret) {
-                unwritten().extend(fresh.map(|fresh| (uid.into(), fresh)));
+                if let Some(fresh) = fresh.filter(|_| unwritten().len() < MAX_UNWRITTEN) {
+                    unwritten().insert(key.clone(), fresh);
+                }
                 self.writes.take(uid, Instant::now())?;
-                match found {
-                    None => api.create(&params(), &secret).await?,
-                    Some(_) => api.replace(secret_name, &params(), &secret).await?,
-                };
+                patch::write(&api, found.as_ref(), &secret).await?;
             }
-            unwritten().remove(uid);
+            unwritten().remove(key);
         }
         failure.map_or(Ok(held.as_ref().and_then(due)), Err)
     }
@@ -272,19 +250,15 @@ impl Reconciler {
         Ok(Credentials { key, chain, request, signer: issuer.roots.fingerprint().into() })
     }
 
-    async fn release(
-        &self,
-        namespace: &str,
-        name: &str,
-        service: &str,
-        events: &Events,
-    ) -> Result<(), Error> {
-        let api = Api::<Secret>::namespaced(self.client.clone(), namespace);
+    async fn release(&self, left: &Key, service: &str, events: &Events) -> Result<(), Error> {
+        let (api, name) = (fields::SECRET_HOLDER.within::<Secret>(&self.client, &left.namespace), &left.name);
         let found =
             api.get_opt(name).await?.filter(|it| secret::holder(&it.metadata) == Holder::Service(service));
-        let Some(mut found) = found else { return Ok(()) };
-        secret::release(&mut found);
-        api.replace(name, &params(), &found).await?;
+        let Some(found) = found else { return Ok(()) };
+        let mut released = found.clone();
+        secret::release(&mut released);
+        self.writes.take(&left.to_string(), Instant::now())?;
+        patch::write(&api, Some(&found), &released).await?;
         events
             .normal(
                 "SecretReleased",
@@ -293,8 +267,4 @@ impl Reconciler {
             .await;
         Ok(())
     }
-}
-
-fn params() -> PostParams {
-    PostParams { field_manager: Some(FIELD_MANAGER.into()), ..PostParams::default() }
 }

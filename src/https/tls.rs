@@ -121,6 +121,7 @@ impl ClientCertVerifier for ServerTls {
         now: UnixTime,
     ) -> Result<ClientCertVerified, Error> {
         let Clients { under_roots, of_issuers } = self.clients();
+        let intermediates = intermediates.get(..crate::pki::MAX_INTERMEDIATES).unwrap_or(intermediates);
         let direct = of_issuers
             .ok_or(Error::NoCertificatesPresented)
             .and_then(|it| it.verify_client_cert(leaf, &[], now));

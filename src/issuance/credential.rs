@@ -19,7 +19,7 @@ use super::{
     throttle::{RateLimit, RejectedCredentials},
 };
 use crate::{
-    cluster::{found, pods, signing_keys::SigningKeys},
+    cluster::{fields, found, pods, signing_keys::SigningKeys},
     issuer::{self, Issuer},
     pki::{Cert, PodRef},
     text::cut,
@@ -253,7 +253,8 @@ impl Authenticator {
 
     async fn pod_with_token(&self, namespace: &str, token_id: &str) -> Result<String, Error> {
         let labeled = ListParams::default().labels(&format!("{TOKEN_ID_LABEL}={token_id}")).limit(2);
-        match &Api::<core::Pod>::namespaced(self.client.clone(), namespace)
+        match &fields::IDENTITY
+            .within::<core::Pod>(&self.client, namespace)
             .list_metadata(&labeled)
             .await?
             .items[..]
@@ -296,7 +297,8 @@ impl OneTimeToken {
     pub async fn consume(self, client: &Client) -> Result<(), Error> {
         let Some(SecretRef { namespace, name }) = self.0 else { return Ok(()) };
         match found(
-            Api::<Secret>::namespaced(client.clone(), &namespace)
+            fields::IDENTITY
+                .within::<Secret>(client, &namespace)
                 .delete(&name, &DeleteParams::default())
                 .await,
         )? {

@@ -13,7 +13,7 @@ use kube::{Api, Client, api::PostParams};
 
 use super::{Approved, AuditRecord, Error, ErrorKind, Issuance, Requester};
 use crate::{
-    cluster::namespaces,
+    cluster::{fields, namespaces},
     issuer::{Issuer, SubjectKey},
     pki::Csr,
     policy::{
@@ -65,7 +65,7 @@ impl Requester for CsrRequest<'_> {
         // Only someone with those rights gets to learn whether the Secret exists.
         if violations.0.is_empty() {
             let target =
-                Api::<Secret>::namespaced(client.clone(), namespace).get_opt(&destination.secret).await?;
+                fields::CSR_SECRET.within::<Secret>(client, namespace).get_opt(&destination.secret).await?;
             violations.check(csr_delivery::check_target(&destination, target.as_ref()));
             self.target.set(target).ok();
         }

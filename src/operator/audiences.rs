@@ -2,15 +2,17 @@
 
 use std::rc::Rc;
 
-use jiff::Timestamp;
-
 use crate::{
     cluster::{Result, consumers::Consumers},
-    controller::{ca_rotation::Audience, discovery::LiveApis, registration::Registrar},
-    pki::Cert,
+    controller::{
+        ca_rotation::Audience, discovery::LiveApis, registration::Registrar, trust_bundle::Publisher,
+    },
+    pki::{Ca, Cert},
+    policy::rotation::{Holdup, LastingSecret},
 };
 
 pub struct Workloads {
+    pub bundles: Rc<Publisher>,
     pub consumers: Consumers,
     pub apis: LiveApis,
 }
@@ -19,27 +21,27 @@ pub struct Workloads {
 pub struct ApiServer(pub Option<Rc<Registrar>>);
 
 impl Audience for Workloads {
-    async fn has(&self, roots: &[Cert]) -> Result<bool> {
+    async fn awaited(&self, roots: &[Cert]) -> Result<Vec<Holdup>> {
         let apis = self.apis.borrow().clone();
-        self.consumers.all_have(&apis, roots).await
+        Ok([self.consumers.behind(&apis, roots).await?, self.bundles.awaited(roots)].concat())
     }
 
-    async fn old_certs_in_use_until(&self) -> Result<Option<Timestamp>> {
-        self.consumers.old_certs_in_use_until().await
+    async fn lasting_secret(&self, ca: &Ca) -> Result<Option<LastingSecret>> {
+        self.consumers.lasting_secret(ca).await
     }
 }
 
 impl Audience for ApiServer {
     /// We can't tell when configurations that are applied by hand get a new root, so the old one serves as
     /// long as it can.
-    async fn has(&self, roots: &[Cert]) -> Result<bool> {
-        match &self.0 {
-            Some(registrar) => registrar.has_published(roots).await,
-            None => Ok(false),
-        }
+    async fn awaited(&self, roots: &[Cert]) -> Result<Vec<Holdup>> {
+        Ok(match &self.0 {
+            Some(registrar) if registrar.has_published(roots).await? => Vec::new(),
+            _ => vec![Holdup::WebhookConfigurations],
+        })
     }
 
-    async fn old_certs_in_use_until(&self) -> Result<Option<Timestamp>> {
+    async fn lasting_secret(&self, _: &Ca) -> Result<Option<LastingSecret>> {
         Ok(None)
     }
 }

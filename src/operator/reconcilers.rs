@@ -1,13 +1,12 @@
 //! The reconcilers, which run in one replica at a time.
 
-use std::{rc::Rc, sync::Arc};
+use std::rc::Rc;
 
 use k8s_openapi::{
     api::admissionregistration::v1::{MutatingWebhookConfiguration, ValidatingWebhookConfiguration},
     apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
     kube_aggregator::pkg::apis::apiregistration::v1::APIService,
 };
-use parking_lot::Mutex;
 
 use super::{
     Context, Services, Tasks,
@@ -17,9 +16,8 @@ use super::{
 use crate::{
     cluster::consumers::Consumers,
     controller::{
-        backoff::ObjectBackoff, ca_injection, cluster_trust_bundle, csr, discovery, expiry,
-        registration::Registrar, service_secrets, sources::Proposer, token_gc, trust_bundle,
-        write_limit::WriteLimit,
+        ca_injection, cluster_trust_bundle, csr, discovery, expiry, registration::Registrar, service_secrets,
+        sources::Proposer, token_gc, trust_bundle::Publisher, write_limit::WriteLimit,
     },
     policy::webhooks::WebhookSettings,
 };
@@ -46,18 +44,9 @@ pub fn registrar(context: &Context, serving: &ServingCa) -> Option<Rc<Registrar>
 }
 
 pub fn spawn(services: &Services<'_>, serving: &ServingCa, registrar: Option<Rc<Registrar>>) -> Tasks {
-    let Services { context, addresses, workload, apis, .. } = *services;
+    let Services { context, workload, apis, .. } = *services;
     let Context { flags, config, client, events, .. } = context;
     let mut tasks = Tasks::default();
-    let publisher = trust_bundle::Publisher {
-        client: client.clone(),
-        issuer: workload.issuer.clone(),
-        authority: addresses.authority.subscribe(),
-        events: events.clone(),
-        backoff: ObjectBackoff::default(),
-        published: Mutex::default(),
-    };
-    tasks.spawn("trust-bundles", trust_bundle::run(publisher));
     let publish = {
         let (client, issuer, events) = (client.clone(), workload.issuer.clone(), events.clone());
         async move |kind| cluster_trust_bundle::run(&client, &kind, &issuer, &events).await
@@ -86,9 +75,8 @@ pub fn spawn(services: &Services<'_>, serving: &ServingCa, registrar: Option<Rc<
             other_signers: config.csr.signers.clone(),
             events: events.clone(),
             superseded: csr::Superseded::default(),
-            backoff: ObjectBackoff::default(),
         };
-        tasks.spawn("csrs", csr::run(Arc::new(reconciler)));
+        tasks.spawn("csrs", csr::run(reconciler));
     }
     if config.has_service_secrets() {
         spawn_service_secrets(services, &mut tasks);
@@ -101,38 +89,36 @@ pub fn spawn(services: &Services<'_>, serving: &ServingCa, registrar: Option<Rc<
 
 fn spawn_workload_ca(services: &Services<'_>, tasks: &mut Tasks) {
     let Services { context, addresses, workload, apis, .. } = *services;
+    let Context { client, config, events, installation, .. } = context;
+    let (namespace, urls) = (installation.namespace.clone(), addresses.authority.subscribe());
+    let bundles =
+        Rc::new(Publisher::new(client.clone(), namespace, workload.issuer.clone(), urls, events.clone()));
     let audience =
-        Workloads { consumers: Consumers::new(&context.client, &context.config), apis: apis.clone() };
+        Workloads { bundles: bundles.clone(), consumers: Consumers::new(client, config), apis: apis.clone() };
+    tasks.spawn("trust-bundles", async move { bundles.run().await });
     let shared = Rc::new((workload.rotator.clone(), audience));
-    let (steps, source, notes) = (shared.clone(), workload.source.clone(), workload.notes.clone());
+    let (steps, source) = (shared.clone(), workload.source.clone());
     let authority = addresses.authority.borrow().by_name.host.clone();
     tasks.spawn("workload-ca-rotation", async move { steps.0.run(&steps.1).await });
     tasks.spawn("workload-ca-source", async move {
-        Proposer { rotator: &shared.0, audience: &shared.1, notes, authority }.run(&source).await
+        Proposer { rotator: &shared.0, audience: &shared.1, authority }.run(&source).await
     });
 }
 
 fn spawn_service_secrets(services: &Services<'_>, tasks: &mut Tasks) {
     let Context { client, events, .. } = services.context;
-    let reconciler = service_secrets::Reconciler {
-        client: client.clone(),
-        issuance: services.issuance(client.clone()),
-        events: events.clone(),
-        backoff: ObjectBackoff::default(),
-        writes: WriteLimit::default(),
-        unwritten: Mutex::default(),
-    };
+    let reconciler =
+        service_secrets::Reconciler::new(client.clone(), services.issuance(client.clone()), events.clone());
     let (issuer, rules) = (services.workload.issuer.clone(), services.addresses.rules.subscribe());
-    tasks.spawn("service-secrets", service_secrets::run(reconciler, issuer, rules));
+    tasks.spawn("service-secrets", reconciler.run(issuer, rules));
     tasks.spawn("secret-certificates", expiry::of_secrets(client.clone(), events.clone()));
 }
 
 fn spawn_ca_injection(services: &Services<'_>, tasks: &mut Tasks) {
-    let injector = Arc::new(ca_injection::Injector {
+    let injector = Rc::new(ca_injection::Injector {
         client: services.context.client.clone(),
         issuer: services.workload.issuer.clone(),
         events: services.context.events.clone(),
-        backoff: ObjectBackoff::default(),
         writes: WriteLimit::default(),
     });
     tasks.spawn("mutating-ca-bundles", ca_injection::run::<MutatingWebhookConfiguration>(injector.clone()));

@@ -22,7 +22,6 @@ use crate::{
     cluster::{self, certificate_apis::CertificateApis, signing_keys::SigningKeys},
     config::Enrollment,
     controller::{
-        backoff::ObjectBackoff,
         discovery::{self, LiveApis},
         limit_ranges, pod_certificates,
     },
@@ -137,15 +136,14 @@ impl Services<'_> {
 
     pub fn kubelet_signer(&self, is_leader: watch::Receiver<bool>, tasks: &mut Tasks) -> Result<()> {
         let client = self.context.connect(CALL_DEADLINE)?;
-        let signer = Arc::new(pod_certificates::Signer {
+        let signer = pod_certificates::Signer {
             issuance: self.issuance(client.clone()),
             client,
             events: self.context.events.clone(),
             is_leader,
             standby: pod_certificates::Standby::new(&self.context.instance, Instant::now()),
-            backoff: ObjectBackoff::default(),
-        });
-        let run = async move |kind| pod_certificates::run(signer.clone(), kind).await;
+        };
+        let run = async move |kind| pod_certificates::run(&signer, &kind).await;
         tasks.spawn(
             "pod-certificate-requests",
             discovery::while_served(self.apis.clone(), |apis| &apis.requests, run),

@@ -9,10 +9,10 @@ use tracing::warn;
 
 use super::{Context, Tasks, addresses::Addresses, retry_until_ok};
 use crate::{
-    cluster::ca_notes::Notes,
     config::IssuerConfig,
     controller::{
         additional_roots::AdditionalRoots,
+        ca_in_use::Evidence,
         ca_rotation::Rotator,
         ca_source::CaSource,
         listener_cert::ListenerRenewer,
@@ -33,7 +33,6 @@ pub struct WorkloadCa {
     pub tls: Arc<ServerTls>,
     pub rotator: Rotator,
     pub source: Source,
-    pub notes: watch::Receiver<Notes>,
 }
 
 /// What the API server trusts for the webhooks' listener.
@@ -50,11 +49,14 @@ pub async fn workload(context: &Context, addresses: &Addresses, tasks: &mut Task
     let stored = CaSource {
         store: context.ca_store(context.installation.workload_ca_secret()),
         schedule: Schedule::workload(config),
-        bundles: Some(context.client.clone()),
+        evidence: Some(Evidence {
+            client: context.client.clone(),
+            namespace: context.installation.namespace.clone(),
+            authority: addresses.authority.borrow().by_name.clone(),
+        }),
         events: context.events.clone(),
     };
-    let (rotator, notes) =
-        follow(context, ["workload-ca", "workload-issuer"], stored, configured, tasks).await?;
+    let rotator = follow(context, ["workload-ca", "workload-issuer"], stored, configured, tasks).await?;
 
     let additional =
         AdditionalRoots::new(&context.client, &context.installation, &config.trust, &context.events);
@@ -87,7 +89,7 @@ pub async fn workload(context: &Context, addresses: &Addresses, tasks: &mut Task
                 .unwrap_or_else(|error| warn!("can't accept renewals over mTLS: {error}"));
         }),
     );
-    Ok(WorkloadCa { issuer, tls, rotator, source, notes })
+    Ok(WorkloadCa { issuer, tls, rotator, source })
 }
 
 pub async fn serving(context: &Context, addresses: &Addresses, tasks: &mut Tasks) -> Result<ServingCa> {
@@ -116,10 +118,10 @@ pub async fn serving(context: &Context, addresses: &Addresses, tasks: &mut Tasks
     let stored = CaSource {
         store: context.ca_store(context.installation.serving_ca_secret()),
         schedule: Schedule::serving(&context.config),
-        bundles: None,
+        evidence: None,
         events: context.events.clone(),
     };
-    let (rotator, _) = follow(context, ["serving-ca", "serving-issuer"], stored, None, tasks).await?;
+    let rotator = follow(context, ["serving-ca", "serving-issuer"], stored, None, tasks).await?;
     let issuer = rotator.issuer.clone();
     publish.send_replace(issuer.borrow().roots.published().to_vec());
     let lifetime = context.config.ca.serving_cert_lifetime;
@@ -152,19 +154,20 @@ async fn follow(
     source: CaSource,
     configured: Option<CaSigner>,
     tasks: &mut Tasks,
-) -> Result<(Rotator, watch::Receiver<Notes>)> {
+) -> Result<Rotator> {
     let loaded = retry_until_ok(context, async || source.open(configured.as_ref()).await).await?;
-    let (live, notes) = (live_issuer::first(&loaded.ca.borrow())?, loaded.notes.subscribe());
+    let live = live_issuer::first(&loaded.ca.borrow())?;
     let rotator = Rotator {
         store: source.store.clone(),
         schedule: source.schedule,
         ca: loaded.ca.subscribe(),
+        notes: loaded.notes.subscribe(),
         issuer: live.subscribe(),
         events: context.events.clone(),
     };
     tasks.spawn(issuer_task, live_issuer::follow(loaded.ca.subscribe(), live, context.events.clone()));
     tasks.spawn(secret_task, async move { source.follow(&loaded).await });
-    Ok((rotator, notes))
+    Ok(rotator)
 }
 
 fn source(context: &Context) -> Result<Source> {

@@ -6,7 +6,7 @@ use std::{fmt, path::PathBuf};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{BadCa, Cert, Error, Name, PrivateKey, SigningCa};
+use super::{BadCa, Cert, Error, Name, PrivateKey, SigningCa, Usage, verify_chain};
 
 #[derive(Clone, PartialEq)]
 pub struct Ca {
@@ -137,6 +137,17 @@ impl Ca {
     pub fn issuers(&self) -> Vec<Cert> {
         let signers = [&self.signer, self.newest()].into_iter().filter(|it| matches!(it, CaSigner::Key(_)));
         signers.filter_map(CaSigner::issuing_cert).chain(&self.former_issuers).cloned().collect()
+    }
+
+    /// Whether this CA issued the leaf. With step-ca, all that can be told is that it is under one of its roots.
+    pub fn has_issued(&self, chain: &[Cert]) -> bool {
+        let Some(leaf) = chain.first() else { return false };
+        let mut roots = self.built_in_roots();
+        if matches!(self.signer, CaSigner::StepCa(_) | CaSigner::Absent { .. }) {
+            roots.extend_from_slice(self.signer.roots());
+        }
+        self.issuers().iter().any(|issuer| leaf.is_signed_by(issuer))
+            || verify_chain(chain, &roots, Usage::Server, leaf.renewal_due()).is_ok()
     }
 
     /// The first signs one-time tokens, and all verify them.

@@ -22,7 +22,7 @@ pub use key::{KeyType, PrivateKey, PublicKey};
 pub use name::{InvalidName, MAX_COMMON_NAME, MAX_SANS, Name, NotAnSvid, Subject};
 pub use signer::{CertificateSpec, SigningCa, Usage};
 pub use stored_ca::UNUSED_PREFIX;
-pub use verify::verify_chain;
+pub use verify::{MAX_INTERMEDIATES, verify_chain};
 
 /// The contents of each PEM block whose label ends in `label`, whatever editor saved the file.
 fn pem_blocks(bytes: &[u8], label: &'static str) -> Result<Vec<pem::Pem>, Error> {

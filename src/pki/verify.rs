@@ -10,6 +10,9 @@ use x509_parser::x509::SubjectPublicKeyInfo;
 
 use super::{Cert, NameConstraints, Usage};
 
+/// webpki builds no longer path. With more to choose from, a crafted chain could keep it searching for a second.
+pub const MAX_INTERMEDIATES: usize = 6;
+
 /// Returns the root that the leaf, which comes first, leads to.
 pub fn verify_chain<'a>(
     chain: &[Cert],
@@ -19,7 +22,8 @@ pub fn verify_chain<'a>(
 ) -> Result<&'a Cert, webpki::Error> {
     let (leaf, intermediates) = chain.split_first().ok_or(webpki::Error::BadDer)?;
     let leaf = EndEntityCert::try_from(leaf.der())?;
-    let intermediates: Vec<_> = intermediates.iter().map(|cert| cert.der().clone()).collect();
+    let intermediates: Vec<_> =
+        intermediates.iter().take(MAX_INTERMEDIATES).map(|cert| cert.der().clone()).collect();
     let algorithms = rustls::crypto::aws_lc_rs::default_provider().signature_verification_algorithms.all;
     let time = UnixTime::since_unix_epoch(Duration::from_secs(now.as_second().try_into().unwrap_or(0)));
     let usages = match usage {

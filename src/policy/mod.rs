@@ -14,6 +14,7 @@ pub mod webhooks;
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::Secret;
+use kube::core::ObjectMeta;
 
 use crate::{
     config::{Config, Lifetimes},
@@ -66,6 +67,10 @@ impl Denial {
 /// The value of a label or an annotation. An empty one counts as absent.
 pub fn value_of<'a>(map: Option<&'a BTreeMap<String, String>>, key: &str) -> Option<&'a str> {
     map?.get(key).map(|value| value.trim()).filter(|value| !value.is_empty())
+}
+
+pub fn annotation<'a>(object: &'a ObjectMeta, key: &str) -> Option<&'a str> {
+    value_of(object.annotations.as_ref(), key)
 }
 
 pub fn field<'a>(secret: &'a Secret, key: &str) -> Option<&'a [u8]> {

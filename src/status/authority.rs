@@ -5,34 +5,28 @@ use kube::{Api, client::UpgradeConnectionError};
 
 use super::{Finding, Outcome, replicas::Replicas};
 use crate::{
-    cluster::{installed::Installed, namespaces},
+    cluster::{bundle::Bundle, installed::Installed},
     config::BaseUrl,
     https::{
         client::{self, Client},
         step::StepClient,
     },
     pki::{Cert, Name},
-    wellknown::{AUTHORITY_URL_KEY, BUNDLE_KEY},
+    wellknown::AUTHORITY_URL_KEY,
 };
 
-/// Uses the URL and the roots in the trust bundle of `namespace`. With no enabled namespace, it uses the CA's `roots`.
-pub async fn check(
-    installed: &Installed,
-    replicas: &Replicas,
-    namespace: Option<&String>,
-    roots: Option<&[Cert]>,
-) -> Finding {
-    let bundle = match namespace {
-        Some(namespace) => namespaces::bundle(&installed.client, namespace).await?.unwrap_or_default(),
-        None => [].into(),
-    };
-    let published = bundle.get(BUNDLE_KEY).and_then(|pem| Cert::all_from_pem(pem.as_bytes()).ok());
+/// Uses the URL and the roots in the operator's own trust bundle, or else the CA's `roots`. A team's bundle could send
+/// this check anywhere.
+pub async fn check(installed: &Installed, replicas: &Replicas, roots: Option<&[Cert]>) -> Finding {
+    let bundle =
+        Bundle::read(&installed.client, &installed.installation.namespace).await?.unwrap_or_default();
+    let published = Some(bundle.own_roots()).filter(|roots| !roots.is_empty());
     let Some(roots) = published.as_deref().or(roots) else {
         return Outcome::Warning.with("not tried: there is no trust bundle to check it against");
     };
     let own = &installed.installation;
     let service = Name::Dns(own.host());
-    let url = bundle.get(AUTHORITY_URL_KEY).map(String::as_str).or(replicas.setting("authority-url"));
+    let url = bundle.0.get(AUTHORITY_URL_KEY).map(String::as_str).or(replicas.setting("authority-url"));
     if let Some(url) = url.and_then(|url| url.parse::<BaseUrl>().ok()).filter(|url| url.host != service) {
         return at_url(url, roots).await;
     }

@@ -2,19 +2,74 @@
 
 use jiff::Timestamp;
 
-use super::{Error, Finding, Outcome};
+use super::{Error, Finding, Outcome, Report};
 use crate::{
-    cluster::{ca_notes::Notes, ca_store::CaStore},
-    pki::{Ca, CaSigner},
+    cluster::{
+        ca_notes::{Note, Notes},
+        ca_store::{self, CaStore},
+        installed::Installed,
+    },
+    pki::{Ca, CaSigner, Cert},
     policy::rotation,
 };
 
-pub async fn load(store: &CaStore) -> Result<(Ca, Notes), Error> {
+/// Returns the root that signs.
+pub async fn check_serving(installed: &Installed, report: &mut Report) -> Option<Cert> {
+    let store = installed.ca_store(installed.installation.serving_ca_secret());
+    let loaded = load(&store).await;
+    if let Err(Error::Ca(ca_store::Error::Damaged { secret, source })) = loaded {
+        let why = format!("{secret} is damaged: {source}. It needs no backup: the operator writes it again");
+        report.add("serving CA", Outcome::Failed.with(why));
+        return None;
+    }
+    check("serving CA", &store, loaded, report)?.signer.roots().first().cloned()
+}
+
+pub async fn check_workload(installed: &Installed, report: &mut Report) -> Option<Ca> {
+    let store = installed.ca_store(installed.installation.workload_ca_secret());
+    check("workload CA", &store, load(&store).await, report)
+}
+
+async fn load(store: &CaStore) -> Result<(Ca, Notes), Error> {
     let secret = store.get().await?.ok_or_else(|| Error::NoSecret(store.to_string()))?;
     Ok((store.decode(&secret)?, Notes::of(&secret.metadata)))
 }
 
-pub fn describe(ca: &Ca) -> Finding {
+fn check(name: &str, store: &CaStore, loaded: Result<(Ca, Notes), Error>, report: &mut Report) -> Option<Ca> {
+    let (ca, notes) = loaded.map_err(|error| report.add(name, Err(error))).ok()?;
+    report.add(name, describe(&ca));
+    if let Some(problem) = notes.get(Note::Problem) {
+        report.add("CA source", Outcome::Failed.with(problem));
+    }
+    if let Some(fingerprint) = notes.get(Note::InDoubt).filter(|_| notes.names_root_of(Note::InDoubt, &ca)) {
+        report.add("CA in use", Outcome::Warning.with(store.explain_doubt(fingerprint)));
+    }
+    if notes.get(Note::SetAside).is_some() {
+        let why = format!(
+            "the annotation {} on {store} has not taken effect; it needs the fingerprint of the root that signs, and a change to another issuer under way",
+            Note::SetAside.key()
+        );
+        report.add("CA in use", Outcome::Warning.with(why));
+    }
+    if let Some(error) = notes.get(Note::Stalled) {
+        report.add("rotation", Outcome::Failed.with(format!("the next step for the {name} fails: {error}")));
+    }
+    if let Some(next) = ca.next.as_ref().filter(|next| rotation::has_expired(next, Timestamp::now())) {
+        report.add(
+            "rotation",
+            Outcome::Warning.with(format!("it waits for {} to be renewed, as that has expired", next.signer)),
+        );
+    }
+    if let Some((secret, end)) = notes.get(Note::WaitsFor).zip(rotation::end_of_wait(&ca)) {
+        let why = format!(
+            "it waits until {end:.0}, because an app may still use the certificate that Secret {secret} held when the wait began"
+        );
+        report.add("rotation", Outcome::Ok.with(why));
+    }
+    Some(ca)
+}
+
+fn describe(ca: &Ca) -> Finding {
     let (signer, stage) = (&ca.signer, rotation::describe(ca));
     let detail = match (signer, signer.local().ok().flatten(), signer.roots().first()) {
         (CaSigner::StepCa(_), ..) => format!("{signer}; the operator's Events say whether it answers"),

@@ -3,13 +3,13 @@
 use std::{collections::BTreeMap, fmt};
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{Event, Secret, Service};
-use kube::{Api, Client, ResourceExt, api::ListParams};
+use k8s_openapi::api::core::v1::Event;
+use kube::{Api, Client, api::ListParams, core::ObjectMeta};
 use serde::Serialize;
 
 use super::Error;
 use crate::{
-    cluster::{events::CONTROLLER, namespaces, pods, service_secrets, slim::Slim},
+    cluster::{self, bundle::Bundle, events::CONTROLLER, pods, service_secrets},
     pki::Cert,
     workload::{
         Pod, annotations,
@@ -72,7 +72,7 @@ pub async fn list(client: &Client, namespace: Option<&str>) -> Result<Listing, E
         Err(error) => listing.skipped.push(format!("the Secrets of Services: {error}")),
     }
     for (namespace, pods) in found {
-        let roots = namespaces::trusted_roots(client, &namespace).await.unwrap_or_else(|error| {
+        let roots = trusted_roots(client, &namespace).await.unwrap_or_else(|error| {
             listing
                 .skipped
                 .push(format!("whether the certificates in `{namespace}` are under a trusted root: {error}"));
@@ -84,6 +84,11 @@ pub async fn list(client: &Client, namespace: Option<&str>) -> Result<Listing, E
     Ok(listing)
 }
 
+/// The roots that pods in the namespace are told to trust.
+pub(super) async fn trusted_roots(client: &Client, namespace: &str) -> cluster::Result<Option<Vec<Cert>>> {
+    Ok(Bundle::read(client, namespace).await?.map(|bundle| bundle.roots()).filter(|roots| !roots.is_empty()))
+}
+
 /// With their namespaces. A Service that has no Secret has no record, so its last Event stands in.
 pub(super) async fn of_services(
     client: &Client,
@@ -91,16 +96,17 @@ pub(super) async fn of_services(
 ) -> Result<Vec<(String, Holder, CertificateRecord)>, Error> {
     let mut found = Vec::new();
     for pair in service_secrets::list(client, namespace).await? {
-        let read = |secret: &Slim<Secret>| CertificateRecord::read(secret.metadata.annotations.as_ref());
-        let (namespace, holder, record) = match pair {
+        let read = |secret: &ObjectMeta| CertificateRecord::read(secret.annotations.as_ref());
+        let name = |object: &ObjectMeta| object.name.clone().unwrap_or_default();
+        let (holder, record, namespace) = match pair {
             (Some(service), Some(secret)) => {
-                (service.namespace(), Holder::Service(service.name_any()), read(&secret))
+                (Holder::Service(name(&service)), read(&secret), service.namespace)
             }
-            (None, Some(secret)) => (secret.namespace(), Holder::Secret(secret.name_any()), read(&secret)),
+            (None, Some(secret)) => (Holder::Secret(name(&secret)), read(&secret), secret.namespace),
             (Some(service), None) => {
                 let record =
                     CertificateRecord { issued: None, failure: last_warning(client, &service).await };
-                (service.namespace(), Holder::Service(service.name_any()), record)
+                (Holder::Service(name(&service)), record, service.namespace)
             }
             (None, None) => continue,
         };
@@ -109,8 +115,8 @@ pub(super) async fn of_services(
     Ok(found)
 }
 
-async fn last_warning(client: &Client, service: &Slim<Service>) -> Option<Failure> {
-    let (namespace, uid) = (&service.namespace()?, service.uid()?);
+async fn last_warning(client: &Client, service: &ObjectMeta) -> Option<Failure> {
+    let (namespace, uid) = (service.namespace.as_ref()?, service.uid.as_ref()?);
     let ours = ListParams::default()
         .fields(&format!("involvedObject.uid={uid},type=Warning,reportingComponent={CONTROLLER}"));
     let events = Api::<Event>::namespaced(client.clone(), namespace).list(&ours).await.ok()?;

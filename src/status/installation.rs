@@ -7,10 +7,11 @@ use jiff::Timestamp;
 use super::{Error, Finding, Outcome, Report, authority, cas, dry_run, kubelets, replicas::Replicas, trust};
 use crate::{
     cluster::{
-        ca_notes::Note, ca_store, certificate_apis::CertificateApis, configurations::ConfigurationApi,
-        installed::Installed, lease, namespaces,
+        certificate_apis::CertificateApis, configurations::ConfigurationApi, installed::Installed, lease,
+        namespaces,
     },
     config::{Config, Enrollment},
+    pki::Ca,
     policy::{
         registration,
         webhooks::{ConfigurationId, WebhookSettings},
@@ -28,28 +29,15 @@ pub async fn check(installed: &Installed, config: &Config) -> Result<Report, Err
     let routed_by = replicas.ready().map(|(_, since)| since + ROUTING_DELAY).min();
     report.add("leader", retry_until(routed_by, async || leader(installed).await).await);
 
-    let mut serving_root = None;
-    if replicas.setting("tls-ca").is_none() {
-        let serving = cas::load(&installed.ca_store(installation.serving_ca_secret())).await;
-        serving_root = serving.as_ref().ok().and_then(|(ca, _)| ca.signer.roots().first().cloned());
-        let finding = match serving {
-            Err(Error::Ca(ca_store::Error::Damaged { secret, source })) => Outcome::Failed.with(format!(
-                "{secret} is damaged: {source}. It needs no backup: the operator writes it again"
-            )),
-            serving => serving.and_then(|(ca, _)| cas::describe(&ca)),
-        };
-        report.add("serving CA", finding);
-    }
-    let workload = cas::load(&installed.ca_store(installation.workload_ca_secret())).await;
-    let roots = workload.as_ref().ok().map(|(ca, _)| ca.roots()).filter(|roots| !roots.is_empty());
-    let problem = workload.as_ref().ok().and_then(|(_, notes)| notes.get(Note::Problem).map(String::from));
-    report.add("workload CA", workload.and_then(|(ca, _)| cas::describe(&ca)));
-    if let Some(problem) = problem {
-        report.add("CA source", Outcome::Failed.with(problem));
-    }
+    let serving_root = match replicas.setting("tls-ca") {
+        None => cas::check_serving(installed, &mut report).await,
+        Some(_) => None,
+    };
+    let workload = cas::check_workload(installed, &mut report).await;
+    let roots = workload.as_ref().map(Ca::roots).filter(|roots| !roots.is_empty());
 
     let enabled = Vec::from_iter(namespaces::enabled(client).await?);
-    let reach = async || authority::check(installed, &replicas, enabled.first(), roots.as_deref()).await;
+    let reach = async || authority::check(installed, &replicas, roots.as_deref()).await;
     report.add("authority", retry_until(routed_by, reach).await);
     let settings = WebhookSettings {
         installation: installation.clone(),
@@ -94,7 +82,7 @@ pub async fn check(installed: &Installed, config: &Config) -> Result<Report, Err
     }
     let apis = CertificateApis::discover(client, Enrollment::default()).await?;
     report.add("kubelets", kubelets::check(client, config).await);
-    let bundles = async || trust::bundles(installed, config, &apis, &enabled, roots.as_deref()).await;
+    let bundles = async || trust::bundles(installed, config, &apis, &enabled, workload.as_ref()).await;
     report.add("namespaces", retry_until(routed_by, bundles).await);
     if let Some(name) = &config.trust.config_map {
         report.add("additional roots", trust::additional_roots(installed, name).await);

@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::ContainerStatus;
 
 use super::{
     Error, Finding, Outcome, Report,
-    certificates::{Delivery, Holder, Row},
+    certificates::{Delivery, Holder, Row, trusted_roots},
     kubelets,
 };
 use crate::{
@@ -50,7 +50,7 @@ pub async fn explain(installed: &Installed, namespace: &str, name: &str) -> Resu
         return Ok(report);
     }
 
-    let roots = namespaces::trusted_roots(&installed.client, namespace).await.unwrap_or_else(|error| {
+    let roots = trusted_roots(&installed.client, namespace).await.unwrap_or_else(|error| {
         report.add("trust bundle", Err(error.into()));
         None
     });

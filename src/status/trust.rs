@@ -4,32 +4,64 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::Api;
 
-use super::{Finding, Outcome, certificates};
+use super::{
+    Finding, Outcome,
+    certificates::{self, Holder},
+};
 use crate::{
-    cluster::{certificate_apis::CertificateApis, consumers::Consumers, installed::Installed, namespaces},
+    cluster::{
+        bundle::{self, Bundle},
+        certificate_apis::CertificateApis,
+        consumers::Consumers,
+        installed::Installed,
+    },
     config::{Config, Trust},
-    pki::Cert,
+    pki::Ca,
+    policy::rotation::Holdup,
     text::summarize,
     workload::record::State,
 };
 
-/// `roots` is `None` where the CA's Secret can't be read.
+/// `ca` is `None` where its Secret can't be read. What only the admin can write fails the check. A team's own bundle
+/// is a warning, unless nothing shows that the operator publishes at all.
 pub async fn bundles(
     installed: &Installed,
     config: &Config,
     apis: &CertificateApis,
     enabled: &[String],
-    roots: Option<&[Cert]>,
+    ca: Option<&Ca>,
 ) -> Finding {
-    let stale = if let Some(roots) = roots {
-        Consumers::new(&installed.client, config).behind(apis, roots).await?
+    let (client, own_namespace) = (&installed.client, &installed.installation.namespace);
+    let own = Bundle::read(client, own_namespace).await?;
+    let (published, additional) =
+        own.as_ref().map(|own| (own.own_roots(), own.additional_roots())).unwrap_or_default();
+    let roots = ca.map(Ca::roots).filter(|roots| !roots.is_empty()).unwrap_or_else(|| published.clone());
+    let stale = bundle::lacking(client, enabled, &[roots.as_slice(), &additional].concat()).await?;
+
+    let mut behind = if roots.is_empty() {
+        Vec::new()
     } else {
-        let bundles = namespaces::bundles(&installed.client).await?;
-        enabled.iter().filter(|namespace| !bundles.contains_key(*namespace)).cloned().collect()
+        Consumers::new(client, config).behind(apis, &roots).await?
     };
+    let is_publishing = ca.and_then(|ca| ca.next.as_ref()).is_some_and(|next| next.switch_at.is_none());
+    // Older releases keep no bundle of their own.
+    let is_own_stale = if own.is_some() { published != roots } else { is_publishing || !stale.is_empty() };
+    if is_own_stale {
+        behind.insert(0, Holdup::TrustBundle(own_namespace.clone()));
+    }
+    if !behind.is_empty() {
+        let all: Vec<_> = behind.iter().map(Holdup::to_string).chain(stale).collect();
+        let effect = if is_publishing { ", which holds up the rotation" } else { "" };
+        return Outcome::Failed.with(format!(
+            "the trust bundle is missing or out of date in {}{effect}",
+            summarize(&all, ", ")
+        ));
+    }
     if !stale.is_empty() {
-        return Outcome::Failed
-            .with(format!("the trust bundle is missing or out of date in {}", summarize(&stale, ", ")));
+        return Outcome::Warning.with(format!(
+            "the trust bundle is missing or out of date in {}; the Event TrustBundleFailed says why, and a rotation does not wait for a bundle that refuses the new root",
+            summarize(&stale, ", ")
+        ));
     }
     Ok(match enabled.len() {
         0 => (Outcome::Warning, "none is enabled; label one with autocert.step.sm=enabled".into()),
@@ -50,14 +82,17 @@ pub async fn additional_roots(installed: &Installed, name: &str) -> Finding {
 /// A refusal is for the Service's owner to fix, so it is only a warning here.
 pub async fn service_secrets(installed: &Installed) -> Finding {
     let all = certificates::of_services(&installed.client, None).await?;
-    let states = all.iter().map(|(namespace, holder, record)| {
-        (record.state(None, Timestamp::now()), format!("{holder} in {namespace}"))
+    let states = all.iter().filter_map(|(namespace, holder, record)| {
+        let state = record.state(None, Timestamp::now());
+        // Anyone can make a Secret with our label, and nothing renews one that has no Service.
+        let is_late =
+            matches!(state, State::Overdue | State::Expired) && matches!(holder, Holder::Service(_));
+        (state != State::Valid).then(|| (is_late, format!("{holder} in {namespace}")))
     });
-    let (states, names): (Vec<_>, Vec<_>) = states.filter(|(state, _)| *state != State::Valid).unzip();
+    let (is_late, names): (Vec<_>, Vec<_>) = states.unzip();
     if names.is_empty() {
         return Outcome::Ok.with(format!("{} valid", all.len()));
     }
-    let is_late = states.iter().any(|state| matches!(state, State::Overdue | State::Expired));
     let detail = format!("these have a problem: {}; `gatehouse list -A` says why", summarize(&names, ", "));
-    if is_late { Outcome::Failed.with(detail) } else { Outcome::Warning.with(detail) }
+    if is_late.contains(&true) { Outcome::Failed.with(detail) } else { Outcome::Warning.with(detail) }
 }

@@ -1,6 +1,6 @@
 //! The Prometheus metrics. Label values are `'static`, which keeps them bounded.
 
-use std::{sync::LazyLock, time::Duration};
+use std::{collections::BTreeMap, sync::LazyLock, time::Duration};
 
 use jiff::Timestamp;
 use prometheus_client::{
@@ -26,6 +26,8 @@ struct Metrics {
     leader: Gauge,
     pod_certificates: Family<Labels<1>, Gauge>,
     secret_certificates: Family<Labels<1>, Gauge>,
+    trust_bundles: Family<Labels<1>, Gauge>,
+    rotation_holdups: Family<Labels<1>, Gauge>,
 }
 
 impl Metrics {
@@ -41,6 +43,8 @@ impl Metrics {
             leader: Gauge::default(),
             pod_certificates: Family::default(),
             secret_certificates: Family::default(),
+            trust_bundles: Family::default(),
+            rotation_holdups: Family::default(),
         }
     }
 }
@@ -73,6 +77,12 @@ pub fn render() -> Result<String, std::fmt::Error> {
         "Services' Secrets by the state of their certificate",
         metrics.secret_certificates.clone(),
     );
+    registry.register(
+        "trust_bundles",
+        "Namespaces by the state of their trust bundle",
+        metrics.trust_bundles.clone(),
+    );
+    registry.register("rotation_holdups", "What a rotation is waiting for", metrics.rotation_holdups.clone());
     let mut text = String::new();
     prometheus_client::encoding::text::encode(&mut text, &registry).map(|()| text)
 }
@@ -106,22 +116,49 @@ pub fn leading(leading: bool) {
     METRICS.leader.set(leading.into());
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Holder {
-    Pod,
-    Secret,
+/// Series of a gauge that only the leader may report. They go when this is dropped.
+pub struct Counts {
+    family: &'static Family<Labels<1>, Gauge>,
+    label: &'static str,
+    reported: BTreeMap<&'static str, usize>,
 }
 
-/// With no counts, the series go.
-pub fn certificates(holder: Holder, counts: &[(&'static str, usize)]) {
-    let family = match holder {
-        Holder::Pod => &METRICS.pod_certificates,
-        Holder::Secret => &METRICS.secret_certificates,
-    };
-    if counts.is_empty() {
-        family.clear();
+impl Counts {
+    pub fn pod_certificates() -> Self {
+        Self::new(&METRICS.pod_certificates, "state")
     }
-    for (state, count) in counts {
-        family.get_or_create(&[("state", state)]).set((*count).try_into().unwrap_or(i64::MAX));
+
+    pub fn secret_certificates() -> Self {
+        Self::new(&METRICS.secret_certificates, "state")
+    }
+
+    pub fn trust_bundles() -> Self {
+        Self::new(&METRICS.trust_bundles, "state")
+    }
+
+    pub fn rotation_holdups() -> Self {
+        Self::new(&METRICS.rotation_holdups, "by")
+    }
+
+    /// Counts for the same value are added up. The series of any other value goes.
+    pub fn set(&mut self, counts: impl IntoIterator<Item = (&'static str, usize)>) {
+        let before = std::mem::take(&mut self.reported);
+        counts.into_iter().for_each(|(value, count)| *self.reported.entry(value).or_default() += count);
+        for value in before.keys().filter(|value| !self.reported.contains_key(*value)) {
+            self.family.remove(&[(self.label, value)]);
+        }
+        for (value, count) in &self.reported {
+            self.family.get_or_create(&[(self.label, value)]).set((*count).try_into().unwrap_or(i64::MAX));
+        }
+    }
+
+    fn new(family: &'static Family<Labels<1>, Gauge>, label: &'static str) -> Self {
+        Self { family, label, reported: BTreeMap::new() }
+    }
+}
+
+impl Drop for Counts {
+    fn drop(&mut self) {
+        self.set([]);
     }
 }

@@ -1,7 +1,7 @@
 //! The internal-domain validator: gathers the facts that the policy asks for.
 
 use k8s_openapi::api::core::v1::Secret;
-use kube::{Api, ResourceExt, api::ListParams};
+use kube::{ResourceExt, api::ListParams};
 
 use super::{
     Webhooks,
@@ -77,8 +77,10 @@ async fn first_secret(
     request: &Request<'_>,
     params: ListParams,
 ) -> Result<Option<String>, Denial> {
-    let list =
-        Api::<Secret>::namespaced(webhooks.client.clone(), &request.namespace).list_metadata(&params).await;
+    let list = cluster::fields::IDENTITY
+        .within::<Secret>(&webhooks.client, &request.namespace)
+        .list_metadata(&params)
+        .await;
     let list = list.map_err(|error| {
         Denial::undecided(format!("can't look up Secrets: {}", cluster::Error::from(error)))
     })?;

@@ -1,11 +1,10 @@
 //! Early warnings for a Service that asks for a Secret.
 
 use k8s_openapi::api::core::v1::Secret;
-use kube::Api;
 
 use super::{Webhooks, review::Request};
 use crate::{
-    cluster::{self, namespaces, service_secrets, slim::Slim},
+    cluster::{self, fields, namespaces, service_secrets},
     workload::Service,
 };
 
@@ -33,7 +32,8 @@ async fn reason_to_refuse(
     if let Err(closed) = namespaces::check_open(client, namespace, &webhooks.own_namespace).await? {
         return Ok(Some(closed.to_string()));
     }
-    let Some(found) = Api::<Slim<Secret>>::namespaced(client.clone(), namespace).get_opt(secret).await?
+    let Some(found) =
+        fields::SECRET_HOLDER.within::<Secret>(client, namespace).get_metadata_opt(secret).await?
     else {
         return Ok(None);
     };

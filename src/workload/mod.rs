@@ -23,7 +23,7 @@ mod quantity;
 pub mod record;
 mod resources;
 pub mod secret;
-mod service;
+pub mod service;
 mod users;
 
 pub use agent::AgentKind;

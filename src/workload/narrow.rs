@@ -26,16 +26,7 @@ pub fn entries<'de, D: Deserializer<'de>>(
     deserializer: D,
     keep: impl Fn(&str) -> bool,
 ) -> Result<Option<BTreeMap<String, String>>, D::Error> {
-    entries_up_to(MAX_KEPT_BYTES, deserializer, keep)
-}
-
-/// [`entries`] with another limit on the bytes that are kept.
-pub fn entries_up_to<'de, D: Deserializer<'de>>(
-    limit: usize,
-    deserializer: D,
-    keep: impl Fn(&str) -> bool,
-) -> Result<Option<BTreeMap<String, String>>, D::Error> {
-    struct Entries<F>(F, usize);
+    struct Entries<F>(F);
 
     impl<'de, F: Fn(&str) -> bool> Visitor<'de> for Entries<F> {
         type Value = Option<BTreeMap<String, String>>;
@@ -57,10 +48,10 @@ pub fn entries_up_to<'de, D: Deserializer<'de>>(
                 }
                 let value: String = map.next_value()?;
                 bytes += key.len() + value.len();
-                if bytes > self.1 {
+                if bytes > MAX_KEPT_BYTES {
                     return Err(A::Error::custom(format!(
                         "the labels or annotations are larger than the limit of {} KiB",
-                        self.1 >> 10
+                        MAX_KEPT_BYTES >> 10
                     )));
                 }
                 kept.insert(key.into_owned(), value);
@@ -68,7 +59,7 @@ pub fn entries_up_to<'de, D: Deserializer<'de>>(
             Ok(Some(kept))
         }
     }
-    deserializer.deserialize_any(Entries(keep, limit))
+    deserializer.deserialize_any(Entries(keep))
 }
 
 /// Hands each item of a list to `add`, which can refuse it with a reason. `None` stands for `null`.

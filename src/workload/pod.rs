@@ -200,9 +200,7 @@ fn our_labels<'de, D: Deserializer<'de>>(from: D) -> Result<Option<BTreeMap<Stri
     narrow::entries(from, |key| key == TOKEN_ID_LABEL)
 }
 
-pub fn our_annotations<'de, D: Deserializer<'de>>(
-    from: D,
-) -> Result<Option<BTreeMap<String, String>>, D::Error> {
+fn our_annotations<'de, D: Deserializer<'de>>(from: D) -> Result<Option<BTreeMap<String, String>>, D::Error> {
     narrow::entries(from, |key| annotations::PREFIXES.iter().any(|prefix| key.starts_with(prefix)))
 }
 

@@ -8,6 +8,12 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use super::{annotations, pod::Metadata};
 use crate::{pki::Cert, policy::value_of};
 
+/// We write no longer record. The object's owner can, and such a record counts as none.
+pub const MAX_ISSUED: usize = 40 << 10;
+pub const MAX_FAILURE: usize = 4 << 10;
+/// In hexadecimal, with room to spare.
+const MAX_SERIAL: usize = 128;
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Issued {
@@ -81,12 +87,13 @@ impl CertificateRecord {
 
     /// Does not check the UID. That suits Secrets, where a copy holds the same certificate.
     pub fn read(annotations: Option<&BTreeMap<String, String>>) -> Self {
-        fn parse<T: DeserializeOwned>(text: Option<&str>) -> Option<T> {
-            serde_json::from_str(text?).ok()
+        fn parse<T: DeserializeOwned>(text: Option<&str>, limit: usize) -> Option<T> {
+            serde_json::from_str(text.filter(|text| text.len() <= limit)?).ok()
         }
         Self {
-            issued: parse(value_of(annotations, annotations::CERTIFICATE)),
-            failure: parse(value_of(annotations, annotations::LAST_FAILURE)),
+            issued: parse(value_of(annotations, annotations::CERTIFICATE), MAX_ISSUED)
+                .filter(|issued: &Issued| issued.serial.len() <= MAX_SERIAL),
+            failure: parse(value_of(annotations, annotations::LAST_FAILURE), MAX_FAILURE),
         }
     }
 

@@ -15,14 +15,14 @@ use super::{
 };
 use crate::{
     files::{self, Layout},
-    pki::{self, Cert, PrivateKey, Usage, sha256_hex},
+    pki::{self, Ca, Cert, Name, PrivateKey, Usage, sha256_hex},
     policy::{field, value_of},
     wellknown::{RELEASED, RENEWED, SERVICE_SECRET_LABEL},
 };
 
 /// The name of the Service. An owner reference would not outlast a restore from a backup.
-const SERVICE: &str = "gatehouse.dev/service";
-const CHECKSUMS: &str = "gatehouse.dev/checksums";
+pub const SERVICE: &str = "gatehouse.dev/service";
+pub const CHECKSUMS: &str = "gatehouse.dev/checksums";
 const TYPE: &str = "kubernetes.io/tls";
 
 /// What the Secret's contents were made from, and are.
@@ -69,6 +69,17 @@ pub fn holder(secret: &ObjectMeta) -> Holder<'_> {
         (Some(_), _) => Holder::Nobody,
         (None, _) => Holder::Foreign,
     }
+}
+
+/// When the Secret's certificate expires, if that is after `after` and `ca` issued it to the Secret's namespace.
+/// The record would be easier to read, but the namespace's admin can write any time there.
+pub fn issued_until(secret: &Secret, ca: &Ca, after: Timestamp) -> Option<Timestamp> {
+    let chain = Cert::all_from_pem(field(secret, NAMES.cert)?).ok()?;
+    let leaf = chain.first().filter(|leaf| leaf.not_after > after)?;
+    let domain = format!(".{}.svc", secret.metadata.namespace.as_ref()?);
+    let is_theirs =
+        leaf.subject().sans.iter().any(|name| matches!(name, Name::Dns(name) if name.ends_with(&domain)));
+    (is_theirs && ca.has_issued(&chain)).then_some(leaf.not_after)
 }
 
 impl Checksums {

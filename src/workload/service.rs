@@ -23,8 +23,8 @@ use crate::{
 };
 
 /// The annotations that mean something on a Service.
-const USED: [&str; 7] = [SECRET, SANS, DURATION, KEY_TYPE, FORMATS, PKCS12_PASSWORD, PKCS12_ALIAS];
-pub(super) const NAMES: FileNames<'_> = FileNames { cert: "tls.crt", key: "tls.key", roots: "ca.crt" };
+pub const USED: [&str; 7] = [SECRET, SANS, DURATION, KEY_TYPE, FORMATS, PKCS12_PASSWORD, PKCS12_ALIAS];
+pub const NAMES: FileNames<'_> = FileNames { cert: "tls.crt", key: "tls.key", roots: "ca.crt" };
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]

@@ -121,27 +121,26 @@ fn a_rotation_survives_a_kill_and_waits_for_every_bundle() {
     until("three refusals", || operator.log().matches("can't publish the trust bundle").count() >= 3);
     site.await_event("gatehouse", "TrustBundleFailed", &["namespace `shop`", "forbidden"]);
     let new = unbase64(&stored("next-root.crt"));
-    let assert_waits = || {
-        let lists = || site.requests(&[r#"resource="configmaps""#, r#"scope="cluster""#, r#"verb="LIST""#]);
-        // One check makes up to two lists.
-        let enough = lists() + 3;
-        until("the rotation to check the bundles again", || lists() >= enough);
-        assert_eq!(stored("switch-at"), Value::Null, "the switch was set before the bundle had the root");
-    };
-    assert_waits();
+    until("the metric", || operator.metric(r#"gatehouse_rotation_holdups{by="trust_bundle"}"#) == 1);
+    assert_has(
+        site.gatehouse(&["status"]).unwrap_err(),
+        &["ConfigMap gatehouse/gatehouse-ca-bundle, shop, which holds up the rotation"],
+    );
 
-    // These are listed first and never get the new root. They must neither hide `shop` nor hold up the rotation.
+    // These never get the new root. They must neither hide the others nor hold up the rotation.
     for index in 0..5 {
         let namespace = format!("abandoned-{index}");
         site.create(NAMESPACES, &json!({"metadata": {"name": namespace}})).unwrap();
         let bundle = json!({"metadata": {"name": "gatehouse-ca-bundle"}, "data": {"ca.crt": old}});
         site.create(&at(&namespace, "configmaps"), &bundle).unwrap();
     }
-    assert_waits();
+    // The rotation checks every four seconds, and the Lease is renewed every two.
+    site.await_renewals(5);
+    assert_eq!(stored("switch-at"), Value::Null, "the switch was set before the bundle had the root");
 
     site.set_rules(&rules);
     until("the schedule", || stored("switch-at").is_string());
-    assert_eq!(site.bundle("shop"), format!("{old}{new}"));
+    until("both roots", || site.bundle("shop") == format!("{old}{new}"));
     drop(operator);
     let _operator = site.replica(&[]);
     let retire_at =

@@ -283,7 +283,7 @@ fn a_fault_is_retried_and_a_kill_between_any_two_steps_loses_no_key() {
     // Each missing right stops the operator just before one step, where it is killed.
     for (verb, resource) in [
         ("create", "subjectaccessreviews"),
-        ("update", "certificatesigningrequests/status"),
+        ("patch", "certificatesigningrequests/status"),
         ("create", "secrets"),
         ("delete", "secrets"),
         ("delete", "certificatesigningrequests"),

@@ -98,7 +98,8 @@ fn a_restart_makes_no_call_for_a_bundle_and_a_new_root_makes_one() {
             let bundles = site.list("/api/v1/configmaps?fieldSelector=metadata.name=gatehouse-ca-bundle");
             let has_them =
                 |bundle: &&Value| text(&bundle["data"]["ca.crt"]).matches("BEGIN").count() == count;
-            bundles.iter().filter(has_them).count() as u64 == TEAMS + 1
+            // `shop` and the operator's namespace have one too.
+            bundles.iter().filter(has_them).count() as u64 == TEAMS + 2
         });
     };
     await_roots(1);

@@ -109,10 +109,10 @@ rules:
   - apiGroups: [""]
     resources: [services]
     verbs: [get, list, watch]
-  # ...and to keep those Secrets.
+  # ...and to keep those Secrets. Here and below, `update` is for an older release's replicas during an upgrade.
   - apiGroups: [""]
     resources: [secrets]
-    verbs: [get, list, watch, create, update]
+    verbs: [get, list, watch, create, patch, update]
   {{- end }}
   {{- if ($config.caInjection).enabled }}
   # To keep the caBundle fields of the objects that ask for that.
@@ -158,7 +158,7 @@ rules:
   # To record the decision and the certificate.
   - apiGroups: [certificates.k8s.io]
     resources: [certificatesigningrequests/approval, certificatesigningrequests/status]
-    verbs: [update]
+    verbs: [patch, update]
   {{- with $config.csr.signers }}
   # Signers that issue what the operator approves.
   - apiGroups: [certificates.k8s.io]
@@ -173,7 +173,7 @@ rules:
   # To deliver the certificate, and to read and remove the key Secret.
   - apiGroups: [""]
     resources: [secrets]
-    verbs: [get, create, update, delete]
+    verbs: [get, create, patch, update, delete]
   # The delivered Secret's owner.
   - apiGroups: [quarks.cloudfoundry.org]
     resources: [quarkssecrets]

@@ -5,12 +5,12 @@ use std::time::Duration;
 use k8s_openapi::{api::core::v1::Secret, apimachinery::pkg::apis::meta::v1::OwnerReference};
 use kube::{
     Api, Resource, ResourceExt,
-    api::{ApiResource, DynamicObject, GroupVersionKind, PostParams},
+    api::{ApiResource, DynamicObject, GroupVersionKind},
 };
 
 use super::pass::{Pass, RECHECK_INTERVAL, StepError, age};
 use crate::{
-    cluster::{self, Result},
+    cluster::{self, Result, fields, patch},
     issuance::csr::CsrRequest,
     pki::Cert,
     policy::{
@@ -79,10 +79,7 @@ impl Pass<'_> {
                     .retain(|other| other.uid != owner.uid && other.controller != Some(true));
                 secret.owner_references_mut().push(owner);
             }
-            match target {
-                Some(_) => secrets.replace(&destination.secret, &PostParams::default(), &secret).await?,
-                None => secrets.create(&PostParams::default(), &secret).await?,
-            };
+            patch::write(&secrets, target.as_ref(), &secret).await?;
             metrics::csr_decision("delivered");
             events.normal("Delivered", &format!("wrote Secret {path}")).await;
         } else if !plan.clean_up {
@@ -103,7 +100,7 @@ impl Pass<'_> {
     }
 
     fn secrets(&self, destination: &Destination) -> Api<Secret> {
-        Api::namespaced(self.reconciler.client.clone(), &destination.namespace)
+        fields::CSR_SECRET.within(&self.reconciler.client, &destination.namespace)
     }
 
     /// The QuarksSecret, if it is named and exists. A reference to nothing would get the Secret deleted.
@@ -116,7 +113,7 @@ impl Pass<'_> {
         ));
         let owner = cluster::found(
             Api::<DynamicObject>::namespaced_with(
-                self.reconciler.client.clone(),
+                fields::IDENTITY.client(&self.reconciler.client),
                 &destination.namespace,
                 &kind,
             )

@@ -15,29 +15,34 @@ mod pass;
 use std::{
     collections::HashMap,
     convert::Infallible,
-    sync::Arc,
+    future::ready,
+    rc::Rc,
     time::{Duration, Instant},
 };
 
+use futures::StreamExt;
 use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
-use kube::{Api, Client, ResourceExt, core::ObjectMeta};
-use kube_runtime::{
-    Controller, WatchStreamExt,
-    controller::{self, Action},
-    reflector, watcher,
-};
+use kube::{Client, core::ObjectMeta};
+use kube_runtime::watcher;
 use parking_lot::Mutex;
 use tracing::warn;
 
 use self::pass::{Pass, StepError};
-use super::{backoff::ObjectBackoff, cached, drive};
+use super::{
+    in_pages, logged,
+    queue::{self, Index, Key, Next},
+};
 use crate::{
-    cluster::{self, events::Events},
+    cluster::{events::Events, fields},
     issuance::Issuance,
     policy,
 };
 
-const CONCURRENCY: u16 = 4;
+const CONCURRENCY: usize = 8;
+/// Even through its shape, a CSR can be large.
+const PAGE_SIZE: u32 = 25;
+/// As JSON. A larger CSR is read again when its turn comes.
+const MAX_CACHED: usize = 12 << 10;
 
 pub struct Reconciler {
     pub client: Client,
@@ -46,7 +51,6 @@ pub struct Reconciler {
     pub other_signers: Vec<String>,
     pub events: Events,
     pub superseded: Superseded,
-    pub backoff: ObjectBackoff,
 }
 
 /// Resource versions that our own writes have replaced. The watch still brings them, and they need no pass.
@@ -66,48 +70,57 @@ impl Superseded {
     }
 }
 
-pub async fn run(reconciler: Arc<Reconciler>) -> Infallible {
-    // Ownership is in annotations, which no selector can match. So of other CSRs only the name is kept.
-    let monitored_id = reconciler.monitored_id.clone();
-    let forget_others = move |csr: &mut CertificateSigningRequest| {
-        if !is_ours(csr, &monitored_id) {
-            let metadata = ObjectMeta { name: csr.metadata.name.take(), ..ObjectMeta::default() };
-            *csr = CertificateSigningRequest { metadata, ..CertificateSigningRequest::default() };
-        }
-    };
-    let (store, writer) = reflector::store();
-    let csrs = watcher(Api::all(reconciler.client.clone()), watcher::Config::default().page_size(100));
-    let csrs = cached(csrs.backoff(cluster::watch_backoff()).modify(forget_others), writer);
-
-    let retry = |csr: Arc<CertificateSigningRequest>, error: &StepError, reconciler: Arc<Reconciler>| {
-        warn!(csr = csr.name_any(), "will try the CSR again: {error}");
-        Action::requeue(reconciler.backoff.failed(&csr.name_any(), Instant::now()))
-    };
-    let results = Controller::for_stream(csrs, store)
-        .with_config(controller::Config::default().concurrency(CONCURRENCY))
-        .run(
-            |csr, reconciler: Arc<Reconciler>| async move { reconciler.reconcile(&csr).await },
-            retry,
-            reconciler,
-        );
-    drive("CSRs", results).await
+/// A CSR of ours.
+struct Entry {
+    /// CSRs have no namespace, so their authors take turns. The ServiceAccounts of a namespace count as one.
+    author: String,
+    csr: Option<Box<CertificateSigningRequest>>,
 }
 
-fn is_ours(csr: &CertificateSigningRequest, monitored_id: &str) -> bool {
-    policy::csr::is_owned(&csr.metadata, monitored_id) || policy::csr::is_plain(csr)
+pub async fn run(reconciler: Reconciler) -> Infallible {
+    // Ownership is in annotations, which no selector can match.
+    let events = watcher(fields::CSR.all(&reconciler.client), in_pages().page_size(PAGE_SIZE));
+    let ours = Index::default();
+    let changes =
+        ours.follow(logged("CSRs", events), |csr| reconciler.is_ours(&csr).then(|| Entry::of(csr).into()));
+    let changes = changes.filter_map(|change| {
+        let [_, entry]: [Option<Rc<Entry>>; 2] = change.entries;
+        ready(entry.map(|entry| Key::new(&entry.author, &change.key.name)))
+    });
+    let reconcile = async |Key { name, .. }: &Key| {
+        let Some(entry) = ours.get(&Key::new("", name)) else { return Next::OnChange };
+        reconciler.reconcile(name, &entry).await.unwrap_or_else(|error| {
+            warn!(csr = &**name, "will try the CSR again: {error}");
+            Next::Retry
+        })
+    };
+    queue::run(changes, CONCURRENCY, reconcile).await
+}
+
+impl Entry {
+    fn of(csr: CertificateSigningRequest) -> Self {
+        let user = csr.spec.username.as_deref().unwrap_or_default();
+        let team = user.rsplit_once(':').filter(|_| user.starts_with("system:serviceaccount:"));
+        let is_small = serde_json::to_vec(&csr).is_ok_and(|json| json.len() <= MAX_CACHED);
+        Self { author: team.map_or(user, |(team, _)| team).into(), csr: is_small.then(|| csr.into()) }
+    }
 }
 
 impl Reconciler {
-    async fn reconcile(&self, csr: &CertificateSigningRequest) -> Result<Action, StepError> {
-        let metadata = &csr.metadata;
-        if !is_ours(csr, &self.monitored_id)
-            || metadata.deletion_timestamp.is_some()
-            || self.superseded.contains(metadata)
-        {
-            return Ok(Action::await_change());
-        }
-        let look_again = Pass::new(self, csr.clone()).run().await?;
-        self.backoff.succeeded(&csr.name_any());
-        Ok(look_again.map_or_else(Action::await_change, Action::requeue))
+    fn is_ours(&self, csr: &CertificateSigningRequest) -> bool {
+        csr.metadata.deletion_timestamp.is_none()
+            && (policy::csr::is_owned(&csr.metadata, &self.monitored_id) || policy::csr::is_plain(csr))
+    }
+
+    async fn reconcile(&self, name: &str, entry: &Entry) -> Result<Next, StepError> {
+        let csr = match entry.csr.clone() {
+            Some(csr) => Some(*csr),
+            None => fields::CSR.all(&self.client).get_opt(name).await?,
+        };
+        let Some(csr) = csr.filter(|csr| self.is_ours(csr) && !self.superseded.contains(&csr.metadata))
+        else {
+            return Ok(Next::OnChange);
+        };
+        Ok(Pass::new(self, csr).run().await?.map_or(Next::OnChange, Next::After))
     }
 }

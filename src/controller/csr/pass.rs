@@ -9,11 +9,12 @@ use k8s_openapi::{
     api::core::v1::ObjectReference,
     apimachinery::pkg::apis::meta::v1::Time,
 };
-use kube::{Api, Resource, ResourceExt, api::PostParams};
+use kube::{Api, Resource, ResourceExt, api::Patch};
+use serde_json::json;
 
 use super::Reconciler;
 use crate::{
-    cluster::{self, events::Events},
+    cluster::{self, events::Events, fields, patch},
     issuance::{
         self, ErrorKind,
         csr::{ApprovedCsr, CsrRequest, author_may_write},
@@ -207,16 +208,18 @@ impl<'a> Pass<'a> {
     }
 
     async fn write(&mut self, subresource: &str) -> cluster::Result<()> {
+        let change =
+            json!({"metadata": {"resourceVersion": self.csr.resource_version()}, "status": self.csr.status});
         let written = self
             .api()
-            .replace_subresource(subresource, &self.csr.name_any(), &PostParams::default(), &self.csr)
+            .patch_subresource(subresource, &self.csr.name_any(), &patch::params(), &Patch::Merge(change))
             .await?;
         self.reconciler.superseded.insert(&std::mem::replace(&mut self.csr, written).metadata);
         Ok(())
     }
 
     pub(super) fn api(&self) -> Api<CertificateSigningRequest> {
-        Api::all(self.reconciler.client.clone())
+        fields::CSR.all(&self.reconciler.client)
     }
 }
 

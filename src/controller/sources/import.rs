@@ -20,7 +20,7 @@ const WAITING: &str = "`ca.imported` is set, and nothing is imported yet; run `g
 
 impl<A: Audience> Proposer<'_, A> {
     pub(super) async fn serve_imports(&self) -> Infallible {
-        let (mut changes, mut backoff) = (self.notes.clone(), Backoff::default());
+        let (mut changes, mut backoff) = (self.rotator.notes.clone(), Backoff::default());
         loop {
             if let Err(error) = self.import_step().await {
                 warn!("can't process imports: {error}");

@@ -8,7 +8,6 @@ use std::{convert::Infallible, pin::pin, sync::Arc, time::Duration};
 
 use futures::StreamExt;
 use kube_runtime::watcher::watch_object;
-use tokio::sync::watch;
 use tracing::warn;
 
 use super::{
@@ -19,7 +18,7 @@ use super::{
 use crate::{
     cluster::{
         Retry, Retryable,
-        ca_notes::{Note, Notes},
+        ca_notes::Note,
         ca_store::{self, CaStore},
     },
     config::{StepCaConfig, VaultConfig},
@@ -81,7 +80,6 @@ impl Source {
 
 pub struct Proposer<'a, A> {
     pub rotator: &'a Rotator,
-    pub notes: watch::Receiver<Notes>,
     pub audience: &'a A,
     pub authority: Name,
 }

@@ -25,6 +25,9 @@ const SECRET_NAME: &str = "quarks.cloudfoundry.org/cert-secret-name";
 const NAMESPACE: &str = "quarks.cloudfoundry.org/quarks-secret-namespace";
 const MONITORED_ID: &str = "quarks.cloudfoundry.org/monitored-id";
 const OWNER_NAME: &str = "quarks.cloudfoundry.org/quarks-secret-name";
+pub const ANNOTATIONS: [&str; 4] = [SECRET_NAME, NAMESPACE, MONITORED_ID, OWNER_NAME];
+/// A longer request is cut off here as it is read.
+pub const MAX_REQUEST: usize = 96 << 10;
 const USAGES: [&str; 4] = ["server auth", "client auth", "digital signature", "key encipherment"];
 
 /// Where the certificate goes. Every name in it is safe to put into a URL.
@@ -78,6 +81,8 @@ pub enum Violation {
     SystemName(String),
     #[error("it has more than the limit of {MAX_SANS} SANs")]
     TooManyNames,
+    #[error("the request is larger than the limit of {} KiB", MAX_REQUEST >> 10)]
+    TooLarge,
     #[error("it has neither a common name nor a SAN")]
     NoName,
 }
@@ -162,7 +167,10 @@ pub fn validate(
     let asked = spec.expiration_seconds.map(|seconds| Duration::from_secs(seconds.try_into().unwrap_or(0)));
     let lifetime = violations.check(rules.lifetimes.check(asked.unwrap_or(rules.lifetimes.default)));
     let usage = violations.check(usage(spec.usages.as_deref().unwrap_or_default()));
-    let csr = violations.check(Csr::from_pem(&spec.request.0));
+    let csr = match &spec.request.0 {
+        pem if pem.len() >= MAX_REQUEST => violations.check(Err(Violation::TooLarge)),
+        pem => violations.check(Csr::from_pem(pem)),
+    };
 
     let context = namespace.map(|namespace| {
         let prefix = format!("system:serviceaccount:{namespace}:");

@@ -8,10 +8,12 @@ use k8s_openapi::{ByteString, api::core::v1::Secret};
 use super::{csr::Destination, field, value_of};
 use crate::pki::{self, Cert, PrivateKey};
 
-const KIND_LABEL: (&str, &str) = ("quarks.cloudfoundry.org/secret-kind", "generated");
+pub const KIND_LABEL: (&str, &str) = ("quarks.cloudfoundry.org/secret-kind", "generated");
 /// The UID of the CSR whose key Secret was moved here. It tells a delivery that was cut short from
 /// a CSR that never had a key Secret.
-const KEY_ORIGIN: &str = "gatehouse.dev/key-from-csr";
+pub const KEY_ORIGIN: &str = "gatehouse.dev/key-from-csr";
+/// The entries that are read or written.
+pub const ENTRIES: [&str; 4] = ["ca", "certificate", "private_key", "is_ca"];
 
 pub struct Facts<'a> {
     pub destination: &'a Destination,

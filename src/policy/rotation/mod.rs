@@ -7,8 +7,11 @@
 //! A signer under a root that is trusted already takes over at once. Each step is one write to the
 //! Secret, so whoever leads next carries on from there.
 
+mod holdup;
+
 use std::time::Duration;
 
+pub use holdup::{Holdup, LastingSecret};
 use jiff::Timestamp;
 
 use crate::{
@@ -81,6 +84,10 @@ impl Schedule {
         self.is_built_in
     }
 
+    pub fn is_past_overlap(&self, time: Timestamp, now: Timestamp) -> bool {
+        time > now + self.overlap
+    }
+
     /// With an overlap that lasts at least until `time`.
     pub fn with_overlap_until(self, time: Option<Timestamp>, now: Timestamp) -> Self {
         let left = time.and_then(|time| Duration::try_from(time.duration_since(now)).ok());
@@ -102,13 +109,7 @@ impl Schedule {
             CaSigner::BuiltIn { root, .. } => is_steady && now >= root.cert.renewal_due(),
             _ => true,
         };
-        // An expired built-in root is generated again at the switch. Any other pending signer must be renewed
-        // by its source.
-        let has_expired = |next: &&Next| {
-            matches!(next.signer, CaSigner::Key(_))
-                && next.signer.limit().is_some_and(|cert| cert.not_after <= now)
-        };
-        match (ca.next.as_ref().filter(|next| !has_expired(next)), &ca.retiring, &ca.signer) {
+        match (ca.next.as_ref().filter(|next| !has_expired(next, now)), &ca.retiring, &ca.signer) {
             _ if self.is_built_in && wants_root => Some(Step::Begin),
             (Some(_), ..) if Self::is_urgent(ca, now) => Some(Step::Switch),
             (Some(Next { switch_at: Some(at), .. }), ..)
@@ -254,6 +255,16 @@ impl Schedule {
             root,
         })
     }
+}
+
+/// An expired built-in root is generated again at the switch. Any other pending signer must be renewed by its source.
+pub fn has_expired(next: &Next, now: Timestamp) -> bool {
+    matches!(next.signer, CaSigner::Key(_)) && next.signer.limit().is_some_and(|cert| cert.not_after <= now)
+}
+
+/// When the current stage ends, if it is only waiting for that time.
+pub fn end_of_wait(ca: &Ca) -> Option<Timestamp> {
+    ca.next.as_ref().map_or_else(|| ca.retiring.as_ref().map(|old| old.retire_at), |next| next.switch_at)
 }
 
 /// Whether pods have all of its roots already, or trust nothing yet.

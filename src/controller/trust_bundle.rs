@@ -1,0 +1,259 @@
+//! Keeps the trust bundle in every enabled namespace and in the operator's own, and announces each root that is new
+//! in it. A bundle stays when its namespace opts out, since pods may still mount it.
+//!
+//! A watch keeps a checksum of each bundle, so a change of the roots costs one call for each namespace, and a
+//! restart costs none.
+
+use std::{
+    cell::RefCell,
+    collections::HashMap,
+    convert::Infallible,
+    pin::pin,
+    rc::Rc,
+    time::{Duration, Instant},
+};
+
+use futures::{StreamExt, stream};
+use k8s_openapi::api::core::v1::{ConfigMap, Namespace};
+use kube::{
+    Client,
+    api::{Patch, PatchParams},
+    core::PartialObjectMeta,
+};
+use kube_runtime::watcher;
+use serde_json::json;
+use tokio::sync::watch;
+use tokio_stream::wrappers::WatchStream;
+use tracing::info;
+
+use super::{
+    in_pages, logged,
+    queue::{self, Index, Key, Next},
+    write_limit::{TooManyWrites, WriteLimit},
+};
+use crate::{
+    cluster::{
+        self,
+        bundle::{self, Bundle},
+        events::Events,
+        fields,
+    },
+    config::BaseUrl,
+    inject::AuthorityUrls,
+    issuer::LiveIssuer,
+    pki::Cert,
+    policy::rotation::Holdup,
+    telemetry::metrics::Counts,
+    wellknown::{
+        ADDITIONAL_ROOTS_KEY, AUTHORITY_IP_URL_KEY, AUTHORITY_URL_KEY, BUNDLE_CONFIG_MAP, BUNDLE_KEY,
+        ENABLED_SELECTOR, FIELD_MANAGER, STEP_CA_URL_KEY,
+    },
+};
+
+/// Twice what the Services' Secrets get, because a rotation waits for the bundles and not for the Secrets.
+const CONCURRENCY: usize = 16;
+const COUNT_INTERVAL: Duration = Duration::from_secs(2);
+
+pub struct Publisher {
+    client: Client,
+    own_namespace: String,
+    issuer: LiveIssuer,
+    authority: watch::Receiver<AuthorityUrls>,
+    events: Events,
+    writes: WriteLimit,
+    enabled: Index<()>,
+    checksums: Index<Rc<str>>,
+    /// The checksum of the last bundle that each namespace has had its chance to take.
+    offered: RefCell<HashMap<Key, Rc<str>>>,
+    /// `None` until the operator's own bundle has been read.
+    announced: RefCell<Option<Vec<Cert>>>,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Error {
+    #[error(transparent)]
+    Api(#[from] cluster::Error),
+    #[error(transparent)]
+    TooManyWrites(#[from] TooManyWrites),
+}
+
+impl Publisher {
+    pub fn new(
+        client: Client,
+        own_namespace: String,
+        issuer: LiveIssuer,
+        authority: watch::Receiver<AuthorityUrls>,
+        events: Events,
+    ) -> Self {
+        let (writes, enabled, checksums, offered, announced) = Default::default();
+        Self {
+            client,
+            own_namespace,
+            issuer,
+            authority,
+            events,
+            writes,
+            enabled,
+            checksums,
+            offered,
+            announced,
+        }
+    }
+
+    pub async fn run(&self) -> Infallible {
+        let summarize = |bundle: ConfigMap| Some(bundle::checksum(&bundle).into());
+        let bundles = fields::BUNDLE_DIGESTS.all(&self.client);
+        let mut bundles = pin!(watcher(bundles, in_pages().fields(&bundle::selector())));
+        // Pods can't start without their bundle, so if this list fails, those that it has not reached are written unseen.
+        while !self.checksums.is_complete()
+            && let Some(Ok(event)) = bundles.next().await
+        {
+            self.checksums.apply(event, summarize);
+        }
+        let edits =
+            self.checksums.follow(logged("trust bundles", bundles), summarize).map(|change| change.key);
+
+        let enabled = fields::IDENTITY.all::<PartialObjectMeta<Namespace>>(&self.client);
+        let enabled = logged("enabled namespaces", watcher(enabled, in_pages().labels(ENABLED_SELECTOR)));
+        let enabled =
+            self.enabled.follow(enabled, |it| it.metadata.deletion_timestamp.is_none().then_some(()));
+        let settings = stream::select(
+            WatchStream::new(self.issuer.clone()).map(drop),
+            WatchStream::from_changes(self.authority.clone()).map(drop),
+        );
+        let changes = stream::select(
+            stream::select(edits, enabled.map(|change| key(&change.key.name))),
+            settings.flat_map(|()| stream::iter(self.bundles())),
+        );
+        tokio::select! {
+            never = queue::run(changes, CONCURRENCY, async |key| self.reconcile(key).await) => never,
+            never = self.count() => never,
+        }
+    }
+
+    /// The bundles that a rotation to these roots still waits for.
+    pub fn awaited(&self, roots: &[Cert]) -> Vec<Holdup> {
+        if !self.enabled.is_complete() || self.issuer.borrow().roots.own() != roots {
+            return vec![Holdup::TrustBundle(self.own_namespace.clone())];
+        }
+        let (wanted, offered) = (self.wanted().checksum(), self.offered.borrow());
+        let awaited =
+            self.bundles().into_iter().filter(|key| offered.get(key).is_none_or(|it| **it != wanted));
+        awaited.map(|key| Holdup::TrustBundle(key.namespace.to_string())).collect()
+    }
+
+    async fn count(&self) -> Infallible {
+        let mut counts = Counts::trust_bundles();
+        loop {
+            tokio::time::sleep(COUNT_INTERVAL).await;
+            let (wanted, all) = (self.wanted().checksum(), self.bundles());
+            let current =
+                all.iter().filter(|key| self.checksums.get(key).as_deref() == Some(&wanted)).count();
+            counts.set([("current", current), ("stale", all.len() - current)]);
+        }
+    }
+
+    async fn reconcile(&self, key: &Key) -> Next {
+        let (namespace, is_own) = (&*key.namespace, *key.namespace == self.own_namespace);
+        if !is_own && self.enabled.get(&Key::new("", namespace)).is_none() {
+            self.offered.borrow_mut().remove(key);
+            return Next::OnChange;
+        }
+        if self.issuer.borrow().roots.own().is_empty() {
+            return Next::OnChange;
+        }
+        let wanted = self.wanted();
+        let checksum = wanted.checksum();
+        let work = async {
+            let is_announced = !is_own || self.announce(&wanted).await?;
+            self.write(key, &wanted, &checksum).await?;
+            Ok(if is_announced { Next::OnChange } else { Next::Retry })
+        };
+        let outcome: Result<_, Error> = work.await;
+        // A team can make its bundle refuse every write, so a rotation does not wait for one that does. If the fault
+        // is ours, as with a missing right, the operator's own bundle shows it.
+        let holds_up = matches!(&outcome, Err(Error::Api(error)) if is_own || !error.is_rejection());
+        if !holds_up {
+            self.offered.borrow_mut().insert(key.clone(), checksum.into());
+        }
+        match outcome {
+            Ok(next) => next,
+            Err(error) => {
+                let effect = if holds_up {
+                    "which holds up any root rotation"
+                } else {
+                    "so its pods may miss a new root"
+                };
+                let note =
+                    format!("can't publish the trust bundle in namespace `{namespace}`, {effect}: {error}");
+                self.events.warning("TrustBundleFailed", &note).await;
+                Next::Retry
+            }
+        }
+    }
+
+    async fn write(&self, key: &Key, wanted: &Bundle, checksum: &str) -> Result<(), Error> {
+        if self.checksums.get(key).as_deref() == Some(checksum) {
+            return Ok(());
+        }
+        // New contents get an allowance of their own, so that a fight does not keep them out.
+        self.writes.take(&format!("{} {checksum}", key.namespace), Instant::now())?;
+        let bundle = json!({
+            "apiVersion": "v1",
+            "kind": "ConfigMap",
+            "metadata": {"name": BUNDLE_CONFIG_MAP, "labels": {"app.kubernetes.io/name": "gatehouse"}},
+            "data": wanted.0,
+        });
+        let api = fields::IDENTITY.within::<ConfigMap>(&self.client, &key.namespace);
+        let params = PatchParams::apply(FIELD_MANAGER).force();
+        api.patch_metadata(BUNDLE_CONFIG_MAP, &params, &Patch::Apply(bundle))
+            .await
+            .map_err(cluster::Error::from)?;
+        info!(namespace = &*key.namespace, "published the trust bundle");
+        Ok(())
+    }
+
+    /// Reports the roots that were not published before, however they came. Returns whether each has its Event.
+    async fn announce(&self, wanted: &Bundle) -> cluster::Result<bool> {
+        let mut announced = match self.announced.take() {
+            Some(roots) => roots,
+            None => Bundle::read(&self.client, &self.own_namespace).await?.unwrap_or_default().roots(),
+        };
+        let (roots, additional) = (wanted.roots(), wanted.additional_roots());
+        announced.retain(|root| roots.contains(root));
+        for root in &roots {
+            let role = if additional.contains(root) { "an additional root" } else { "a root of the issuer" };
+            if !announced.contains(root)
+                && self.events.audit("RootTrusted", root, &format!("is now trusted as {role}")).await
+            {
+                announced.push(root.clone());
+            }
+        }
+        let is_done = roots.iter().all(|root| announced.contains(root));
+        self.announced.replace(Some(announced));
+        Ok(is_done)
+    }
+
+    fn wanted(&self) -> Bundle {
+        let AuthorityUrls { by_name, by_address } = self.authority.borrow().clone();
+        let issuer = self.issuer.borrow().clone();
+        let entries = [
+            (BUNDLE_KEY, Cert::bundle(issuer.roots.published())),
+            (ADDITIONAL_ROOTS_KEY, Cert::bundle(issuer.roots.additional())),
+            (AUTHORITY_URL_KEY, by_name.to_string()),
+            (AUTHORITY_IP_URL_KEY, by_address.unwrap_or(by_name).to_string()),
+            (STEP_CA_URL_KEY, issuer.signer.step_ca_url().map(BaseUrl::to_string).unwrap_or_default()),
+        ];
+        Bundle(entries.map(|(key, text)| (key.into(), text)).into())
+    }
+
+    /// All that should exist, the operator's own first.
+    fn bundles(&self) -> Vec<Key> {
+        let enabled = self.enabled.keys().into_iter().filter(|it| *it.name != self.own_namespace);
+        [key(&self.own_namespace)].into_iter().chain(enabled.map(|it| key(&it.name))).collect()
+    }
+}
+
+fn key(namespace: &str) -> Key {
+    Key::new(namespace, BUNDLE_CONFIG_MAP)
+}

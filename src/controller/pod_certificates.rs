@@ -39,9 +39,9 @@ use crate::{
         pod_certificate_requests::{self, PodCertificateRequest, Status},
     },
     issuance::{
-        self, Issuance, Requester,
+        self, ErrorKind, Issuance, Requester,
         kubelet::{KubeletRequest, PermanentRefusal},
-        pod_record::{RecordedPod, Recorder},
+        pod_record::Recorder,
     },
     pki::Cert,
     policy::pod_certificate::must_give_up,
@@ -76,6 +76,15 @@ enum Unanswered {
     Issuance(#[from] issuance::Error),
     #[error("the API server did not accept the answer: {0}")]
     Write(#[from] cluster::Error),
+}
+
+impl Unanswered {
+    fn is_outage(&self) -> bool {
+        match self {
+            Self::Issuance(error) => matches!(error.kind, ErrorKind::Busy | ErrorKind::Unavailable),
+            Self::Write(error) => !error.is_rejection(),
+        }
+    }
 }
 
 pub async fn run(signer: &Signer, kind: &ApiResource) -> Infallible {
@@ -153,12 +162,20 @@ impl Signer {
             Unanswered::Issuance(error) if let Some(permanent) = error.cause_as::<PermanentRefusal>() => {
                 Some((permanent.reason(), message(permanent)))
             }
-            _ if must_give_up(&kind.version, age, pod.is_none_or(RecordedPod::has_certificate)) => Some((
-                "TimedOut",
-                message(&format!(
-                    "the request can wait no longer, so put this right and create the pod again: {obstacle}"
-                )),
-            )),
+            _ if must_give_up(
+                &kind.version,
+                age,
+                pod.is_none_or(|pod| pod.is_running),
+                obstacle.is_outage(),
+            ) =>
+            {
+                Some((
+                    "TimedOut",
+                    message(&format!(
+                        "the request can wait no longer, so put this right and create the pod again: {obstacle}"
+                    )),
+                ))
+            }
             _ => None,
         };
         if let Some(pod) = pod {

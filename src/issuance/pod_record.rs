@@ -34,6 +34,8 @@ const MIN_INTERVAL: Duration = Duration::from_secs(2);
 pub struct RecordedPod {
     pub(super) reference: PodRef,
     pub(super) record: CertificateRecord,
+    /// From its status, which the kubelet writes. The pod's owner can write the record.
+    pub is_running: bool,
 }
 
 pub struct Recorder<'a> {
@@ -63,11 +65,8 @@ fn verify<'a>(pem: &str, pod: &PodRef, roots: &'a [Cert]) -> Result<(Vec<Cert>, 
 
 impl RecordedPod {
     pub(super) fn new(reference: PodRef, pod: &Pod) -> Self {
-        Self { reference, record: CertificateRecord::of(&pod.metadata) }
-    }
-
-    pub fn has_certificate(&self) -> bool {
-        self.record.issued.is_some()
+        let is_running = pod.status.phase.as_deref() == Some("Running");
+        Self { reference, record: CertificateRecord::of(&pod.metadata), is_running }
     }
 
     /// Tells the audit record what the pod has, and what it asks for.

@@ -53,9 +53,10 @@ pub fn version_of_kubelet(kubelet: &str) -> Option<&'static str> {
 }
 
 /// Kubernetes deletes a request after 15 minutes, and the kubelet of 1.34 crashes if it was still waiting for
-/// that one (kubernetes/kubernetes#135635). A pod that has a certificate is never given up on.
-pub fn must_give_up(version: &str, age: SignedDuration, has_certificate: bool) -> bool {
-    version == "v1alpha1" && !has_certificate && age > SignedDuration::from_mins(12)
+/// that one (kubernetes/kubernetes#135635). A denial ends the pod's renewals for good, so a running pod is spared while
+/// the obstacle is an outage. It is not spared a refusal, which its owner could cause in order to crash the kubelet.
+pub fn must_give_up(version: &str, age: SignedDuration, is_running: bool, is_outage: bool) -> bool {
+    version == "v1alpha1" && age > SignedDuration::from_mins(12) && !(is_running && is_outage)
 }
 
 /// No leaf outlives its CA, and the API server refuses one that is too short.
@@ -86,14 +87,18 @@ mod tests {
     use crate::{pki::CaKeyPair, properties::seeded};
 
     #[test]
-    fn gives_up_only_on_a_first_request_that_would_crash_the_kubelet() {
-        let after = |version, minutes, has_certificate| {
-            must_give_up(version, SignedDuration::from_mins(minutes), has_certificate)
-        };
-        assert!(after("v1alpha1", 13, false));
-        assert!(
-            !after("v1alpha1", 11, false) && !after("v1alpha1", 13, true) && !after("v1beta1", 13, false)
-        );
+    fn gives_up_before_the_kubelet_would_crash_unless_a_running_pod_meets_an_outage() {
+        for (version, minutes, is_running, is_outage, expected) in [
+            ("v1alpha1", 13, false, true, true),
+            ("v1alpha1", 13, false, false, true),
+            ("v1alpha1", 13, true, false, true),
+            ("v1alpha1", 13, true, true, false),
+            ("v1alpha1", 11, false, false, false),
+            ("v1beta1", 13, false, false, false),
+        ] {
+            let age = SignedDuration::from_mins(minutes);
+            assert_eq!(must_give_up(version, age, is_running, is_outage), expected, "{version} {age}");
+        }
     }
 
     proptest! {

@@ -8,6 +8,7 @@ use crate::support::{
     kubelet::{hand_written, on_node, projection, request, requests},
     openssl,
     operator::Operator,
+    process::{run, tool},
     project,
     site::Site,
     step_ca::StepCa,
@@ -17,10 +18,10 @@ use crate::support::{
 const VALUES: &str = "config: {enrollment: podCertificate}";
 const ENROLLMENT: &str = "gatehouse.dev/enrollment";
 const SANS: &str = "autocert.step.sm/sans";
-const TRUST_BUNDLE: &str =
+pub const TRUST_BUNDLE: &str =
     "/apis/certificates.k8s.io/v1beta1/clustertrustbundles/gatehouse.dev:workload:roots";
 
-fn start(values: &str) -> (Site, Operator) {
+pub fn start(values: &str) -> (Site, Operator) {
     let site = Site::empty();
     site.plane.command("serve-pod-certificates");
     site.upgrade(values);
@@ -29,14 +30,14 @@ fn start(values: &str) -> (Site, Operator) {
 }
 
 /// Returns the request's path.
-fn ask(site: &Site, pod: &Value, change: &Value) -> String {
+pub fn ask(site: &Site, pod: &Value, change: &Value) -> String {
     let collection = requests(text(&pod["metadata"]["namespace"]));
     let created = site.create(&collection, &with(request(pod), change)).unwrap();
     format!("{collection}/{}", text(&created["metadata"]["name"]))
 }
 
 #[track_caller]
-fn answer(site: &Site, path: &str) -> Value {
+pub fn answer(site: &Site, path: &str) -> Value {
     eventually("an answer", || {
         Some(site.get(path).unwrap()["status"].take())
             .filter(|it| it["conditions"].is_array())
@@ -155,6 +156,65 @@ fn denies_only_what_can_never_be_right() {
     .unwrap();
     ask(&site, &web, &json!({}));
     site.await_event("shop", "CertificatePending", &["has lost its annotation"]);
+}
+
+/// Only etcd can make an object older.
+fn backdate(site: &Site, path: &str) {
+    let mut request = site.get(path).unwrap();
+    let created = jiff::Timestamp::now() - std::time::Duration::from_mins(13);
+    request["metadata"]["creationTimestamp"] = format!("{created:.0}").into();
+    request["metadata"]["resourceVersion"].take();
+    let key = format!("/registry/podcertificaterequests/shop/{}", text(&request["metadata"]["name"]));
+    run(tool("etcdctl").args([
+        "--endpoints",
+        &site.plane.dir.read("etcd"),
+        "put",
+        &key,
+        &request.to_string(),
+    ]))
+    .unwrap();
+}
+
+#[test]
+fn a_team_cannot_keep_a_request_pending_until_the_kubelet_crashes() {
+    let (site, operator) = start(VALUES);
+    site.make_admin("shop", "team");
+    let team = site.impersonating("team");
+    let create = |pod: Value, phase: &str| {
+        let path = at("shop", &format!("pods/{}", text(&pod["metadata"]["name"])));
+        team.create(&at("shop", "pods"), &pod).unwrap();
+        (site.patch(&format!("{path}/status"), &json!({"status": {"phase": phase}})).unwrap(), path)
+    };
+    let mut crowded = hand_written(pod("crowded", ""));
+    let app = crowded["spec"]["containers"][0].take();
+    crowded["spec"]["containers"] =
+        (0..129).map(|index| with(app.clone(), &json!({"name": format!("c{index}")}))).collect();
+    for (pod, phase, cause) in [
+        (on_node(pod("forged", "web.shop.svc")), "Pending", "belongs to namespace `billing`"),
+        (on_node(pod("renewing", "web.shop.svc")), "Running", "belongs to namespace `billing`"),
+        (crowded, "Pending", "limit of 128 items"),
+    ] {
+        let (pod, path) = create(pod, phase);
+        let record = json!({"podUid": pod["metadata"]["uid"], "serial": "1", "names": "", "root": "", "notAfter": "2099-01-01T00:00:00Z", "overdueAt": "2099-01-01T00:00:00Z"});
+        let edit = [(SANS, "db.billing.svc"), ("gatehouse.dev/certificate", &record.to_string())];
+        team.patch(&path, &annotated(json!({}), &edit)).unwrap();
+        let request = ask(&site, &pod, &json!({}));
+        backdate(&site, &request);
+        assert_has(&answer(&site, &request)["conditions"], &["Denied", "TimedOut", cause]);
+    }
+
+    // An outage is not the pod's fault, so its renewal waits.
+    let (pod, _) = create(on_node(pod("innocent", "web.shop.svc")), "Running");
+    let rules = site.revoke("get", "namespaces");
+    let request = ask(&site, &pod, &json!({}));
+    backdate(&site, &request);
+    let failures = || {
+        operator.metric(r#"gatehouse_issuances_total{credential="pod_certificate_request",outcome="error"}"#)
+    };
+    let before = failures();
+    until("more tries", || failures() > before + 2);
+    site.set_rules(&rules);
+    chain(&site, &request);
 }
 
 #[test]

@@ -26,7 +26,7 @@ pub struct AuditRecord {
     pub names: Option<String>,
     /// Of the certificate that the pod's record showed before this request.
     pub previous_serial: Option<String>,
-    /// The same credential was refused before, with a record of its own.
+    /// The caller can cause any number of such refusals, as with a credential that was refused before.
     pub(super) is_repeat: bool,
 }
 

@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 
 use super::{
     AuditRecord, Error, ErrorKind,
-    throttle::{RateLimit, RejectedCredentials},
+    throttle::{NamespaceShares, RateLimit, RejectedCredentials},
 };
 use crate::{
     cluster::{fields, found, pods, signing_keys::SigningKeys},
@@ -35,6 +35,7 @@ use crate::{
 const WASTED_CALLS_PER_SECOND: u16 = 20;
 /// The most that it takes to find out that a credential is bad.
 const CALLS_PER_CREDENTIAL: u16 = 4;
+const MAX_PER_NAMESPACE: usize = super::MAX_IN_FLIGHT / 2;
 
 /// What a pod presents. `None` stands for a request that lacks what its route asks for.
 #[derive(Clone, Copy)]
@@ -54,7 +55,15 @@ pub struct Authenticator {
     keys: Arc<SigningKeys>,
     dead: Mutex<RejectedCredentials>,
     wasted_calls: Mutex<RateLimit>,
+    shares: Mutex<NamespaceShares>,
 }
+
+/// One request's place in its namespace's share.
+struct Place<'a>(&'a Mutex<NamespaceShares>, String);
+
+#[derive(Debug, thiserror::Error)]
+#[error("{MAX_PER_NAMESPACE} enrollments are under way for this namespace; try again")]
+struct NamespaceIsBusy;
 
 /// A credential that passed the checks that need no call.
 enum Claim<'a> {
@@ -149,7 +158,7 @@ impl Credential<'_> {
 impl Authenticator {
     pub fn new(client: Client, keys: Arc<SigningKeys>) -> Self {
         let wasted_calls = Mutex::new(RateLimit::new(WASTED_CALLS_PER_SECOND, Instant::now()));
-        Self { client, keys, dead: Mutex::default(), wasted_calls }
+        Self { client, keys, dead: Mutex::default(), wasted_calls, shares: Mutex::default() }
     }
 
     /// Finds the caller's pod and hands it to `work`. A credential that fails in either step is throttled from then on.
@@ -161,6 +170,12 @@ impl Authenticator {
         work: impl FnOnce(LivePod, &mut AuditRecord) -> F,
     ) -> Result<T, Error> {
         let (claim, is_verified) = self.check_offline(credential, issuer, record)?;
+        let namespace = match &claim {
+            Claim::Token { secret, .. } => Some(&secret.namespace),
+            _ => record.pod.as_ref().map(|pod| &pod.namespace),
+        };
+        let place = namespace.map(|namespace| self.take_place(namespace)).transpose();
+        let _place = place.inspect_err(|_| record.is_repeat = true)?;
         record.is_repeat = self.dead.lock().contains(credential.bytes());
         let is_doubtful = !is_verified || record.is_repeat;
         if is_doubtful && !self.wasted_calls.lock().try_take(CALLS_PER_CREDENTIAL, Instant::now()) {
@@ -175,6 +190,12 @@ impl Authenticator {
             _ => {}
         }
         result
+    }
+
+    fn take_place(&self, namespace: &str) -> Result<Place<'_>, Error> {
+        let taken = self.shares.lock().take(namespace, MAX_PER_NAMESPACE, Instant::now());
+        taken.map_err(|wait| Error::new(ErrorKind::Busy, NamespaceIsBusy).retry_after(wait))?;
+        Ok(Place(&self.shares, namespace.into()))
     }
 
     /// Also returns whether the credential's signature is known to be good.
@@ -279,6 +300,12 @@ impl Authenticator {
             return Err(BadCredential::Rejected(status.error.unwrap_or_default()).into());
         }
         Ok(status.user.unwrap_or_default())
+    }
+}
+
+impl Drop for Place<'_> {
+    fn drop(&mut self) {
+        self.0.lock().give_back(&self.1);
     }
 }
 

@@ -1,7 +1,7 @@
 //! Limits what doubtful credentials can cost, and spreads out a burst of good ones. Time is passed in.
 
 use std::{
-    collections::HashSet,
+    collections::{HashMap, HashSet},
     hash::{BuildHasher, RandomState},
     time::{Duration, Instant},
 };
@@ -59,6 +59,31 @@ impl RetrySchedule {
     }
 }
 
+/// Keeps one namespace from taking every place for an enrollment, or pushing back the others' retries.
+#[derive(Default)]
+pub struct NamespaceShares(HashMap<String, (usize, RetrySchedule)>);
+
+impl NamespaceShares {
+    /// A refusal says how long to wait.
+    pub fn take(&mut self, namespace: &str, share: usize, now: Instant) -> Result<(), Duration> {
+        if self.0.len() == self.0.capacity() {
+            self.0.retain(|_, (in_flight, retries)| *in_flight > 0 || retries.last > now);
+        }
+        let (in_flight, retries) = self.0.entry(namespace.into()).or_insert((0, RetrySchedule::new(now)));
+        if *in_flight >= share {
+            return Err(retries.next_wait(now));
+        }
+        *in_flight += 1;
+        Ok(())
+    }
+
+    pub fn give_back(&mut self, namespace: &str) {
+        if let Some((in_flight, _)) = self.0.get_mut(namespace) {
+            *in_flight = in_flight.saturating_sub(1);
+        }
+    }
+}
+
 /// Credentials that looked right, and that the API server then showed to be dead. Only a hash is kept.
 #[derive(Default)]
 pub struct RejectedCredentials {
@@ -91,6 +116,22 @@ mod tests {
         assert_eq!([waits[0], waits[99], waits[1999]], [20, 2000, 40_000]);
         assert_eq!(waits[2949..2952], [59_000, 29_500, 29_520]);
         assert_eq!(schedule.next_wait(start + Duration::from_secs(59)).as_millis(), 20);
+    }
+
+    #[test]
+    fn a_namespace_over_its_share_waits_in_a_line_of_its_own() {
+        let (mut shares, now) = (NamespaceShares::default(), Instant::now());
+        let mut ask = |namespace| shares.take(namespace, 2, now).err().map(|wait| wait.as_millis());
+        assert_eq!(["busy"; 4].map(&mut ask), [None, None, Some(20), Some(40)]);
+        assert_eq!(["shop"; 3].map(&mut ask), [None, None, Some(20)]);
+        shares.give_back("busy");
+        assert_eq!(shares.take("busy", 2, now), Ok(()));
+
+        for namespace in (0..1000).map(|index| index.to_string()) {
+            shares.take(&namespace, 2, now).unwrap();
+            shares.give_back(&namespace);
+        }
+        assert!(shares.0.len() < 10 && shares.take("busy", 2, now).is_err());
     }
 
     #[test]

@@ -162,22 +162,35 @@ fn enrollments_past_the_limit_are_told_when_to_retry_and_the_agent_tries_no_othe
         (site.ca().at(&operator.authority), LocalPod::create(&site, &pod("web", "web.shop.svc")));
     let (token, body) =
         (waiting.enrollment.read("token"), json!({"csr": openssl::request("/", &[P256]).pem}));
-    let (http, is_over) = (client(&ca.roots, None), AtomicBool::new(false));
-    let ask = || http.post(format!("{}/enroll", ca.url)).bearer_auth(&token).json(&body).send();
-    // Holds the first 64 inside the authority.
+    let http = client(&ca.roots, None);
+    let ask = |token: &str| http.post(format!("{}/enroll", ca.url)).bearer_auth(token).json(&body).send();
+    let [second, third] = ["second", "third"].map(|namespace| {
+        site.enabled_namespace(namespace);
+        site.create(&at(namespace, "pods"), &pod("web", "localhost")).unwrap();
+        site.token(namespace, "default", &[AUDIENCE], Some("web"))
+    });
+    let refusal = |token| {
+        let answer =
+            ask(token).ok().filter(|it| it.status() == 429 && it.headers().contains_key("retry-after"));
+        answer.and_then(|answer| answer.text().ok()).unwrap_or_default()
+    };
+    // Holds the requests that are let in inside the authority.
     operator.link.set_delay(Duration::from_secs(4));
-    let started = Instant::now();
-    let log = std::thread::scope(|scope| {
-        for _ in 0..80 {
-            scope.spawn(|| {
-                while !is_over.load(Ordering::Relaxed) && started.elapsed() < Duration::from_mins(3) {
-                    ask().ok();
-                }
-            });
+    let (started, is_over) = (Instant::now(), AtomicBool::new(false));
+    let keep_asking = |token| {
+        while !is_over.load(Ordering::Relaxed) && started.elapsed() < Duration::from_mins(3) {
+            ask(token).ok();
         }
-        until("a refusal that says when to retry", || {
-            ask().is_ok_and(|answer| answer.status() == 429 && answer.headers().contains_key("retry-after"))
+    };
+    let log = std::thread::scope(|scope| {
+        (0..72).for_each(|_| drop(scope.spawn(|| keep_asking(&second))));
+        eventually("the namespace's limit", || {
+            has(refusal(&second), &["32 enrollments", "for this namespace"])
         });
+        assert_eq!(refusal(&token), "", "one namespace has taken every place");
+
+        (0..40).for_each(|_| drop(scope.spawn(|| keep_asking(&third))));
+        eventually("a refusal that says when to retry", || has(refusal(&token), &["64 enrollments"]));
         // An agent that is let in by chance shows nothing, so another one tries.
         let log = eventually("an agent that is turned away", || {
             let certs = Scratch::new();

@@ -137,7 +137,7 @@ impl Counts {
     }
 
     pub fn rotation_holdups() -> Self {
-        Self::new(&METRICS.rotation_holdups, "by")
+        Self::new(&METRICS.rotation_holdups, "cause")
     }
 
     /// Counts for the same value are added up. The series of any other value goes.

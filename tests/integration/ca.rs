@@ -121,7 +121,7 @@ fn a_rotation_survives_a_kill_and_waits_for_every_bundle() {
     until("three refusals", || operator.log().matches("can't publish the trust bundle").count() >= 3);
     site.await_event("gatehouse", "TrustBundleFailed", &["namespace `shop`", "forbidden"]);
     let new = unbase64(&stored("next-root.crt"));
-    until("the metric", || operator.metric(r#"gatehouse_rotation_holdups{by="trust_bundle"}"#) == 1);
+    until("the metric", || operator.metric(r#"gatehouse_rotation_holdups{cause="trust_bundle"}"#) == 1);
     assert_has(
         site.gatehouse(&["status"]).unwrap_err(),
         &["ConfigMap gatehouse/gatehouse-ca-bundle, shop, which holds up the rotation"],

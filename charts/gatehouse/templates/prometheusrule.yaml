@@ -113,6 +113,30 @@ spec:
           annotations:
             summary: The {{ "{{ $labels.certificate }}" }} certificate should have been replaced by now.
             description: If you supplied it, renew it. Otherwise `gatehouse status` shows where its rotation stands.
+        - alert: GatehouseRotationHeldUp
+          expr: max by (namespace, job, cause) (gatehouse_rotation_holdups{ {{- $target }}, cause!="secret"}) > 0
+          for: 15m
+          labels:
+            severity: warning
+          annotations:
+            summary: A root rotation can't go on ({{ "{{ $labels.cause }}" }}).
+            description: Run `gatehouse status`, which names what it waits for.
+        - alert: GatehouseRotationWaitsForSecret
+          expr: max by (namespace, job) (gatehouse_rotation_holdups{ {{- $target }}, cause="secret"}) > 0
+          for: 15m
+          labels:
+            severity: info
+          annotations:
+            summary: A root rotation takes longer than usual, because of a Service's long-lived certificate.
+            description: Run `gatehouse status`, which names the Secret and the end of the wait.
+        - alert: GatehouseTrustBundleStale
+          expr: max by (namespace, job) (gatehouse_trust_bundles{ {{- $target }}, state="stale"}) > 0
+          for: 15m
+          labels:
+            severity: warning
+          annotations:
+            summary: A namespace's trust bundle is not as Gatehouse publishes it.
+            description: Its pods may miss a new root, and a rotation does not wait for them. Run `gatehouse status` to find it.
         - alert: GatehouseRegistrationContested
           expr: >-
             sum by (namespace, job, configuration)

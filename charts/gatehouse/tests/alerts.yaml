@@ -17,6 +17,8 @@ tests:
         values: 0+10x60
       - series: gatehouse_pod_certificates{namespace="gatehouse", job="gatehouse", state="valid"}
         values: 100x60
+      - series: gatehouse_trust_bundles{namespace="gatehouse", job="gatehouse", state="current"}
+        values: 10x60
       # A renewal that is late for three minutes.
       - series: gatehouse_pod_certificates{namespace="gatehouse", job="gatehouse", state="overdue"}
         values: 0x30 1x2 0x27
@@ -109,3 +111,24 @@ tests:
         eval_time: 42m
         exp_samples:
           - {labels: '{alertname="GatehousePodCertificateExpired", severity="critical"}', value: 1}
+
+  - name: what holds up a rotation raises an alert, unless it passes within minutes
+    interval: 1m
+    input_series:
+      - series: up{namespace="gatehouse", job="gatehouse", pod="a"}
+        values: 1x20
+      - series: gatehouse_rotation_holdups{namespace="gatehouse", job="gatehouse", cause="trust_bundle"}
+        values: 5000 40 stale
+      - series: gatehouse_rotation_holdups{namespace="gatehouse", job="gatehouse", cause="ca_bundle"}
+        values: 1x20
+      - series: gatehouse_rotation_holdups{namespace="gatehouse", job="gatehouse", cause="secret"}
+        values: 1x20
+      - series: gatehouse_trust_bundles{namespace="gatehouse", job="gatehouse", state="stale"}
+        values: 1x20
+    promql_expr_test:
+      - expr: count by (alertname, severity, cause) (ALERTS{alertstate="firing"})
+        eval_time: 16m
+        exp_samples:
+          - {labels: '{alertname="GatehouseRotationHeldUp", severity="warning", cause="ca_bundle"}', value: 1}
+          - {labels: '{alertname="GatehouseRotationWaitsForSecret", severity="info"}', value: 1}
+          - {labels: '{alertname="GatehouseTrustBundleStale", severity="warning"}', value: 1}

@@ -65,7 +65,7 @@ start_etcd() {
   ETCD=http://$ADDRESS:$ETCD_PORT
   # A lone member still waits out an election before it serves, so keep that short.
   start_daemon etcd etcd --data-dir="$STATE/etcd-data" --unsafe-no-fsync --logger=zap --log-level=warn \
-    --heartbeat-interval=20 --election-timeout=100 \
+    --heartbeat-interval=20 --election-timeout=100 --quota-backend-bytes=$((8 << 30)) \
     --listen-client-urls="$ETCD" --advertise-client-urls="$ETCD" \
     --listen-peer-urls="$peer" --initial-advertise-peer-urls="$peer" --initial-cluster="default=$peer"
   await_daemon etcd curl -fsS --noproxy '*' --max-time 10 "$ETCD/health"

@@ -8,7 +8,7 @@ use rustls::{
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
     server::WebPkiClientVerifier,
 };
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::{
     ca::tls_secret,
@@ -16,7 +16,7 @@ use crate::{
     local_pod::LocalPod,
     support::{
         assert_has, eventually, has,
-        kube::{LEASE, WORKLOAD_CA, pod},
+        kube::{LEASE, WORKLOAD_CA, annotated, at, pod},
         openssl::{self, CA, P256},
         operator::Operator,
         process::Daemon,
@@ -27,6 +27,8 @@ use crate::{
         vault::Vault,
     },
 };
+
+const SET_ASIDE: &str = "gatehouse.dev/set-aside";
 
 type Failure = Box<dyn std::error::Error + Send + Sync>;
 
@@ -249,24 +251,63 @@ fn an_old_issuer_that_is_gone_is_named_and_not_waited_for() {
     LocalPod::create(&site, &pod("new", "new.shop.svc")).bootstrap().unwrap();
 }
 
-#[test]
-fn what_an_older_release_left_behind_is_kept_and_causes_no_overlap() {
-    let (site, operator) = Site::start("");
-    let (built_in, left) = (site.bundle("shop"), site.get(WORKLOAD_CA).unwrap()["data"].take());
+/// As release 6d79b97 leaves a cluster whose issuer it changed: it switched at once, never touched the built-in CA's
+/// Secret again, and kept no bundle of its own. Returns the root that pods trust, and the Secret's entries.
+fn leave_a_ca_behind(site: &Site, operator: Operator) -> (String, Value) {
+    site.bundle("gatehouse");
     operator.stop();
-    // Such a release changed issuers at once, and never touched the built-in CA's Secret again.
-    supply_new_root(&site);
-    let root = unbase64(&site.get("/api/v1/namespaces/gatehouse/secrets/own").unwrap()["data"]["ca.crt"]);
-    site.patch("/api/v1/namespaces/shop/configmaps/gatehouse-ca-bundle", &json!({"data": {"ca.crt": root}}))
-        .unwrap();
+    supply_new_root(site);
+    let root = unbase64(&site.get(&at("gatehouse", "secrets/own")).unwrap()["data"]["ca.crt"]);
+    site.delete(&at("gatehouse", "configmaps/gatehouse-ca-bundle")).unwrap();
     site.upgrade("config: {ca: {secretName: own}}");
-    let _operator = site.replica(&[]);
+    (root, site.get(WORKLOAD_CA).unwrap()["data"].take())
+}
+
+#[track_caller]
+fn assert_set_aside(site: &Site, operator: &Operator, root: &str, left: &Value) {
+    let fingerprint = openssl::fingerprint(&unbase64(&left["root.crt"]));
+    site.await_event("gatehouse", "CASetAside", &[&fingerprint, "the admin asked for that"]);
+    operator.await_log(&[&format!(r#""audit":true,"reason":"CASetAside","fingerprint":"{fingerprint}""#)]);
+    until("the configured root alone", || site.bundle("shop") == root);
     assert_eq!(site.ca().get("/roots").unwrap()["crts"], json!([root]));
     let stored = site.get(WORKLOAD_CA).unwrap()["data"].take();
-    assert_eq!(
-        (unbase64(&stored["unused-root.crt"]), &stored["unused-root.key"]),
-        (built_in, &left["root.key"])
-    );
+    for name in ["root.crt", "root.key", "intermediate.crt", "intermediate.key"] {
+        assert!(stored[format!("unused-{name}")] == left[name], "{name} is lost");
+    }
+    assert!(!site.gatehouse(&["status"]).unwrap_or_else(|it| it).contains("CA in use"));
+}
+
+#[test]
+fn a_ca_that_may_be_left_over_stays_until_the_admin_runs_the_command_that_status_gives() {
+    let (site, operator) = Site::start("");
+    let (root, left) = leave_a_ca_behind(&site, operator);
+    let operator = site.replica(&[]);
+    site.await_event("gatehouse", "CAInDoubt", &["can't tell", "kubectl -n gatehouse annotate"]);
+    until("both roots", || site.bundle("shop") == unbase64(&left["root.crt"]) + &root);
+
+    site.patch(WORKLOAD_CA, &annotated(json!({}), &[(SET_ASIDE, &openssl::fingerprint(&root))])).unwrap();
+    let status = site.gatehouse(&["status"]).unwrap_or_else(|it| it);
+    assert_has(&status, &["has not taken effect"]);
+    let command =
+        status.split('`').find_map(|part| part.strip_prefix("kubectl -n gatehouse annotate")).unwrap();
+    site.kubectl(&Vec::from_iter(
+        ["-n", "gatehouse", "annotate"].into_iter().chain(command.split_whitespace()),
+    ))
+    .unwrap();
+    assert_set_aside(&site, &operator, &root, &left);
+}
+
+#[test]
+fn a_ca_that_the_admin_marks_before_the_upgrade_causes_no_overlap() {
+    let (site, operator) = Site::start("");
+    let (root, left) = leave_a_ca_behind(&site, operator);
+    let printed =
+        openssl::filter(&["x509", "-noout", "-fingerprint", "-sha256"], &unbase64(&left["root.crt"]));
+    site.patch(WORKLOAD_CA, &annotated(json!({}), &[(SET_ASIDE, printed.split_once('=').unwrap().1)]))
+        .unwrap();
+    let operator = site.replica(&[]);
+    assert_set_aside(&site, &operator, &root, &left);
+    assert!(!operator.log().contains("CARotation"));
 }
 
 #[test]

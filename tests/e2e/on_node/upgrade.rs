@@ -164,3 +164,21 @@ fn the_first_release_hands_over_a_rotation_in_format_1_and_takes_it_back() {
     }
     assert_all_under(&space, &unbase64(&retiring["root.crt"]));
 }
+
+/// That release changed its issuer at once, and left the built-in CA in its Secret.
+#[test]
+fn a_ca_that_the_first_release_left_behind_is_set_aside_and_fails_no_handshake() {
+    let cluster = Cluster::empty();
+    cluster.install_release(FIRST_RELEASE, "");
+    let ([left, _], root) = (stored(&cluster), supply_ca(&cluster));
+    let space = start_peers(&cluster, FIRST_RELEASE, "secretName: own");
+
+    cluster.upgrade(&values("tokenSecret", "secretName: own"));
+    let fingerprint = openssl::fingerprint(&unbase64(&left["root.crt"]));
+    cluster.await_event("gatehouse", "CASetAside", &[&fingerprint, "the running replicas don't use it"]);
+    space.run(&short_lived("newer"));
+    assert_all_renew(&space, &PODS);
+    assert_all_under(&space, &root);
+    assert_eq!(cluster.bundle("upgrade"), root);
+    assert!(stored(&cluster)[0]["unused-root.key"] == left["root.key"], "the old key is lost");
+}

@@ -1,0 +1,266 @@
+//! A team fills its namespace with objects of one kind at Kubernetes' size limit. The leader must stay under 128 MiB and
+//! go on serving `shop`, both as they come and when it starts again. `LARGE_OBJECTS` sets how many there are.
+
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+
+use crate::{
+    csr, pod_certificates,
+    reconcilers::{PAST, token},
+    service_secrets::service,
+    support::{
+        base64, items,
+        kube::{NAMESPACES, annotated, at, pod, with},
+        kubelet::{hand_written, request, requests},
+        operator::Operator,
+        site::Site,
+        text,
+    },
+    teams::team,
+};
+
+const MAX_MEMORY: u64 = 128;
+const TEAM: &str = "a-team";
+/// With what else the object holds, this is just under etcd's 1.5 MiB.
+const FULL: usize = 1_200_000;
+/// JSON takes six bytes for it.
+const ESCAPED: &str = "<";
+
+fn count() -> usize {
+    std::env::var("LARGE_OBJECTS").map_or(32, |count| count.parse().unwrap())
+}
+
+fn many(count: usize, prefix: &str) -> Value {
+    (0..count).map(|index| (format!("{prefix}{index:x}"), "")).collect()
+}
+
+/// Fills the object with labels up to `size` bytes. Its annotations are at their own limit. By turns, they are as many
+/// as fit, or the one that the operator reads.
+fn enlarged(object: Value, index: usize, read: &str, size: usize) -> Value {
+    let annotations = if index.is_multiple_of(2) {
+        many(13_000, "gatehouse.dev/")
+    } else {
+        json!({read: ESCAPED.repeat(250_000)})
+    };
+    let labels = many(size.saturating_sub(320_000) / 10, "");
+    with(object, &json!({"metadata": {"annotations": annotations, "labels": labels}}))
+}
+
+/// By turns, as many entries as fit, or one that the operator reads.
+fn entries(index: usize, read: &str) -> Value {
+    if index.is_multiple_of(2) { many(80_000, "") } else { json!({read: ESCAPED.repeat(1_000_000)}) }
+}
+
+/// `fill` makes the team's objects, one by one. `ask` makes one for `shop` that is listed after them, and `is_served`
+/// tells whether the operator has dealt with that.
+fn try_with(
+    (site, mut operator): (Site, Operator),
+    fill: impl Fn(&Site, &str, usize) + Sync,
+    ask: impl Fn(&Site, &str),
+    is_served: impl Fn(&Site, &Operator, &str) -> bool,
+) {
+    team(&site, &[TEAM]);
+    std::thread::scope(|scope| {
+        for first in 0..2 {
+            let (site, fill) = (&site, &fill);
+            scope.spawn(move || {
+                (first..count()).step_by(2).for_each(|index| fill(site, &format!("large-{index}"), index))
+            });
+        }
+    });
+    for name in ["while-running", "with-a-restart"] {
+        if name == "with-a-restart" {
+            operator.stop();
+            ask(&site, name);
+            operator = site.launch(&[]).ready();
+        } else {
+            ask(&site, name);
+        }
+        let started = Instant::now();
+        while !is_served(&site, &operator, name) {
+            assert!(
+                started.elapsed() < Duration::from_secs(120 + count() as u64),
+                "`shop` is not served {name}"
+            );
+            std::thread::sleep(Duration::from_millis(300));
+        }
+        site.await_renewals(2);
+        let peak = operator.memory("VmHWM");
+        eprintln!("{peak} MiB {name}");
+        assert!(peak < MAX_MEMORY, "{peak} MiB {name}");
+    }
+}
+
+#[track_caller]
+fn create(site: &Site, plural: &str, object: &Value) -> Value {
+    site.impersonating("team").create(&at(TEAM, plural), object).unwrap()
+}
+
+fn asking(name: &str) -> Value {
+    with(service(name, name), &json!({"metadata": {"namespace": null}, "spec": {"clusterIP": "None"}}))
+}
+
+fn ask_for_secret(site: &Site, name: &str) {
+    site.create(&at("shop", "services"), &asking(name)).unwrap();
+}
+
+fn has_secret(site: &Site, name: &str) -> bool {
+    site.get(&at("shop", &format!("secrets/{name}"))).is_ok()
+}
+
+#[test]
+fn services() {
+    let fill = |site: &Site, name: &str, index| {
+        create(site, "services", &enlarged(asking(name), index, "autocert.step.sm/sans", FULL));
+    };
+    try_with(Site::start(""), fill, ask_for_secret, |site, _, name| has_secret(site, name));
+}
+
+/// Every watch of Secrets selects these, and the operator reads and writes each for its Service.
+#[test]
+fn secrets() {
+    let fill = |site: &Site, name: &str, index| {
+        let metadata = json!({"labels": {"gatehouse.dev/service-secret": "renewed"}, "annotations": {"gatehouse.dev/service": name}});
+        let data = with(entries(index, "ca.crt"), &json!({"tls.crt": "", "tls.key": ""}));
+        let secret = json!({"metadata": metadata, "type": "kubernetes.io/tls", "stringData": data});
+        let secret = with(token(name, Some("9000-01-01T00:00:00Z")), &secret);
+        create(site, "secrets", &enlarged(secret, index, "gatehouse.dev/certificate", 0));
+        create(site, "services", &asking(name));
+    };
+    let ask = |site: &Site, name: &str| {
+        ask_for_secret(site, name);
+        site.create(&at("shop", "secrets"), &token(&format!("token-{name}"), PAST)).unwrap();
+    };
+    try_with(Site::start(""), fill, ask, |site, operator, name| {
+        let is_counted = operator.metric(r#"gatehouse_secret_certificates{state="valid"}"#) > count() as u64;
+        is_counted && has_secret(site, name) && !has_secret(site, &format!("token-{name}"))
+    });
+}
+
+#[test]
+fn pods() {
+    let recorded = |name: &str| {
+        with(pod(name, ""), &json!({"metadata": {"labels": {"gatehouse.dev/has-certificate": "true"}}}))
+    };
+    let fill = |site: &Site, name: &str, index| {
+        create(site, "pods", &enlarged(recorded(name), index, "gatehouse.dev/certificate", FULL));
+    };
+    let ask = |site: &Site, name: &str| {
+        let uid = site.create(&at("shop", "pods"), &recorded(name)).unwrap()["metadata"]["uid"].take();
+        let record = json!({"podUid": uid, "serial": "1", "names": "", "root": "", "notAfter": PAST, "overdueAt": PAST});
+        let change = annotated(json!({}), &[("gatehouse.dev/certificate", &record.to_string())]);
+        site.patch(&at("shop", &format!("pods/{name}")), &change).unwrap();
+    };
+    try_with(Site::start(""), fill, ask, |_, operator, _| {
+        operator.metric(r#"gatehouse_pod_certificates{state="expired"}"#) > 0
+    });
+}
+
+/// A namespace's admin can't create these, unless the cluster's admin grants that too.
+#[test]
+fn csrs() {
+    let request = csr::valid_request();
+    let fill = |site: &Site, name: &str, index: usize| {
+        let change = if index.is_multiple_of(2) {
+            enlarged(json!({}), index, "", FULL)
+        } else {
+            json!({"spec": {"request": base64(&format!("{}{}", request.pem, " ".repeat(FULL)))}})
+        };
+        csr::submit(site, name, &request, &change);
+    };
+    let ask = |site: &Site, name: &str| csr::submit(site, name, &request, &json!({}));
+    try_with(Site::start(""), fill, ask, |site, operator, name| {
+        let log = operator.log();
+        let is_refused = log.matches("larger than the limit of 96 KiB").count() >= count() / 2;
+        has_secret(site, name) && (is_refused || name == "with-a-restart")
+    });
+}
+
+/// The kubelet creates these, for the team's pods. They stay pending, and are tried again and again.
+#[test]
+fn pod_certificate_requests() {
+    let fill = |site: &Site, name: &str, index| {
+        let pod = create(site, "pods", &hand_written(pod(name, "")));
+        let refused = annotated(json!({}), &[("autocert.step.sm/name", "db.billing.svc")]);
+        site.patch(&at(TEAM, &format!("pods/{name}")), &refused).unwrap();
+        site.create(&requests(TEAM), &enlarged(request(&pod), index, "gatehouse.dev/certificate", FULL))
+            .unwrap();
+    };
+    let ask = |site: &Site, name: &str| {
+        // With no operator, a pod that has our volume is not admitted.
+        let pod = site
+            .get(&at("shop", "pods/web"))
+            .or_else(|_| site.create(&at("shop", "pods"), &hand_written(pod("web", ""))));
+        pod_certificates::ask(site, &pod.unwrap(), &json!({"metadata": {"name": name}}));
+    };
+    try_with(pod_certificates::start(""), fill, ask, |site, _, name| {
+        site.get(&format!("{}/{name}", requests("shop"))).unwrap()["status"]["certificateChain"].is_string()
+    });
+}
+
+fn enable(site: &Site, namespace: Value) {
+    site.create(
+        NAMESPACES,
+        &with(namespace, &json!({"metadata": {"labels": {"autocert.step.sm": "enabled"}}})),
+    )
+    .unwrap();
+}
+
+fn ask_for_bundle(site: &Site, name: &str) {
+    enable(site, json!({"metadata": {"name": name}}));
+}
+
+fn has_bundle(site: &Site, _: &Operator, name: &str) -> bool {
+    site.get(&at(name, "configmaps/gatehouse-ca-bundle")).is_ok()
+}
+
+/// Each is the trust bundle of a namespace of its own, and can't be repaired.
+#[test]
+fn config_maps() {
+    let fill = |site: &Site, name: &str, index| {
+        site.create(NAMESPACES, &json!({"metadata": {"name": name}})).unwrap();
+        let bundle = json!({"metadata": {"name": "gatehouse-ca-bundle"}, "immutable": true, "data": entries(index, "ca.crt")});
+        site.create(&at(name, "configmaps"), &enlarged(bundle, index, "gatehouse.dev/any", 0)).unwrap();
+        site.patch(
+            &format!("{NAMESPACES}/{name}"),
+            &json!({"metadata": {"labels": {"autocert.step.sm": "enabled"}}}),
+        )
+        .unwrap();
+    };
+    try_with(Site::start(""), fill, ask_for_bundle, has_bundle);
+}
+
+/// Some platforms let a team edit its Namespace and its LimitRanges, though the role `admin` does not.
+#[test]
+fn namespaces() {
+    let fill = |site: &Site, name: &str, index| {
+        enable(site, enlarged(json!({"metadata": {"name": name}}), index, "gatehouse.dev/any", FULL));
+    };
+    try_with(Site::start(""), fill, ask_for_bundle, has_bundle);
+}
+
+#[test]
+fn limit_ranges() {
+    let fill = |site: &Site, name: &str, index: usize| {
+        let limit = |index| json!({"type": format!("a.b/{index:x}"), "max": {"cpu": "1"}});
+        let limits: Value = (0..if index.is_multiple_of(2) { 40_000 } else { 1 }).map(limit).collect();
+        let range = json!({"metadata": {"name": name}, "spec": {"limits": limits}});
+        let range =
+            if index.is_multiple_of(2) { range } else { enlarged(range, index, "gatehouse.dev/any", FULL) };
+        site.create(&at(TEAM, "limitranges"), &range).unwrap();
+    };
+    let ask = |site: &Site, name: &str| {
+        let limit = json!({"type": "Container", "min": {"memory": "48Mi"}, "default": {"memory": "64Mi"}});
+        site.create(
+            &at("shop", "limitranges"),
+            &json!({"metadata": {"name": name}, "spec": {"limits": [limit]}}),
+        )
+        .unwrap();
+    };
+    try_with(Site::start(""), fill, ask, |site, _, _| {
+        let admitted = site.dry_run(&at("shop", "pods"), &pod("web", "localhost")).unwrap_or_default();
+        let agent = items(&admitted["spec"]["initContainers"]).first();
+        agent.is_some_and(|agent| text(&agent["resources"]["limits"]["memory"]) == "48Mi")
+    });
+}

@@ -16,13 +16,14 @@ mod renewals;
 mod scale;
 mod secrets;
 mod table;
+mod teams;
 
 use support::{cluster::Cluster, kube::NAMESPACES};
 use table::Table;
 
 type Part = (&'static str, fn(&mut Table));
 
-const PARTS: [Part; 9] = [
+const PARTS: [Part; 10] = [
     ("admission", admission::measure),
     ("pods", pods::measure),
     ("kubelet", kubelet::measure),
@@ -31,6 +32,7 @@ const PARTS: [Part; 9] = [
     ("secrets", secrets::measure),
     ("recovery", recovery::measure),
     ("scale", scale::measure),
+    ("teams", teams::measure),
     // Last, as it leaves the cluster full.
     ("large", large::measure),
 ];

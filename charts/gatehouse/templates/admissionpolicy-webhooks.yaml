@@ -7,7 +7,7 @@ A hook may always ask for less than it says here, so an older release's hooks pa
 {{- $guard := (include "gatehouse.config" . | fromYaml).internalDomain }}
 {{- $url := include "gatehouse.extraSetting" (list . "webhook-url" "GATEHOUSE_WEBHOOK_URL") | trimSuffix "/" }}
 {{- $port := include "gatehouse.extraSetting" (list . "service-port" "") | default "443" }}
-{{- /* The pod hook's condition in manifests/webhooks, and in the last release. */}}
+{{- /* The pod hook's condition in manifests/webhooks, and in earlier releases. */}}
 {{- $conditions := list
   "(object.metadata.?annotations[?'autocert.step.sm/name'].orValue('') != '' || !(object.metadata.?annotations[?'gatehouse.dev/trust-only'].orValue('') in ['', 'false']) || object.spec.?volumes.orValue([]).exists(volume, volume.name.startsWith('gatehouse-enrolment'))) && !object.metadata.?annotations[?'kubernetes.io/config.mirror'].hasValue()"
   "object.metadata.?annotations[?'autocert.step.sm/name'].orValue('') != '' && !('kubernetes.io/config.mirror' in object.metadata.annotations)" }}

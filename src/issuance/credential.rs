@@ -55,11 +55,11 @@ pub struct Authenticator {
     keys: Arc<SigningKeys>,
     dead: Mutex<RejectedCredentials>,
     wasted_calls: Mutex<RateLimit>,
-    shares: Mutex<NamespaceShares>,
+    shares: Arc<Mutex<NamespaceShares>>,
 }
 
-/// One request's place in its namespace's share.
-struct Place<'a>(&'a Mutex<NamespaceShares>, String);
+/// One request's place in its namespace's share. It is held as long as the request's place among all requests.
+pub struct Place(Arc<Mutex<NamespaceShares>>, String);
 
 #[derive(Debug, thiserror::Error)]
 #[error("{MAX_PER_NAMESPACE} enrollments are under way for this namespace; try again")]
@@ -77,6 +77,7 @@ pub(super) struct LivePod {
     pub pod: Pod,
     pub reference: PodRef,
     pub token: OneTimeToken,
+    pub place: Option<Place>,
 }
 
 /// The Secret of the one-time token, if that was the credential.
@@ -158,7 +159,7 @@ impl Credential<'_> {
 impl Authenticator {
     pub fn new(client: Client, keys: Arc<SigningKeys>) -> Self {
         let wasted_calls = Mutex::new(RateLimit::new(WASTED_CALLS_PER_SECOND, Instant::now()));
-        Self { client, keys, dead: Mutex::default(), wasted_calls, shares: Mutex::default() }
+        Self { client, keys, dead: Mutex::default(), wasted_calls, shares: Arc::default() }
     }
 
     /// Finds the caller's pod and hands it to `work`. A credential that fails in either step is throttled from then on.
@@ -175,13 +176,13 @@ impl Authenticator {
             _ => record.pod.as_ref().map(|pod| &pod.namespace),
         };
         let place = namespace.map(|namespace| self.take_place(namespace)).transpose();
-        let _place = place.inspect_err(|_| record.is_repeat = true)?;
+        let place = place.inspect_err(|_| record.is_repeat = true)?;
         record.is_repeat = self.dead.lock().contains(credential.bytes());
         let is_doubtful = !is_verified || record.is_repeat;
         if is_doubtful && !self.wasted_calls.lock().try_take(CALLS_PER_CREDENTIAL, Instant::now()) {
             return Err(BadCredential::Throttled.into());
         }
-        let result = async { work(self.find_pod(claim, record).await?, record).await }.await;
+        let result = async { work(self.find_pod(claim, place, record).await?, record).await }.await;
         match &result {
             Err(error) if error.kind == ErrorKind::Unauthenticated && !is_doubtful => {
                 self.dead.lock().insert(credential.bytes());
@@ -192,10 +193,10 @@ impl Authenticator {
         result
     }
 
-    fn take_place(&self, namespace: &str) -> Result<Place<'_>, Error> {
+    fn take_place(&self, namespace: &str) -> Result<Place, Error> {
         let taken = self.shares.lock().take(namespace, MAX_PER_NAMESPACE, Instant::now());
         taken.map_err(|wait| Error::new(ErrorKind::Busy, NamespaceIsBusy).retry_after(wait))?;
-        Ok(Place(&self.shares, namespace.into()))
+        Ok(Place(self.shares.clone(), namespace.into()))
     }
 
     /// Also returns whether the credential's signature is known to be good.
@@ -232,7 +233,12 @@ impl Authenticator {
     }
 
     /// TokenReview answers are cached for a while after a pod is deleted, so only a look at the pod counts.
-    async fn find_pod(&self, claim: Claim<'_>, record: &mut AuditRecord) -> Result<LivePod, Error> {
+    async fn find_pod(
+        &self,
+        claim: Claim<'_>,
+        place: Option<Place>,
+        record: &mut AuditRecord,
+    ) -> Result<LivePod, Error> {
         let (mut reference, token_id, secret) = match claim {
             Claim::Token { id, secret, pod_name } => {
                 let name = match pod_name {
@@ -269,7 +275,7 @@ impl Authenticator {
         if pod.has_finished() {
             return Err(BadCredential::Finished(reference).into());
         }
-        Ok(LivePod { pod, reference, token: OneTimeToken(secret) })
+        Ok(LivePod { pod, reference, token: OneTimeToken(secret), place })
     }
 
     async fn pod_with_token(&self, namespace: &str, token_id: &str) -> Result<String, Error> {
@@ -303,7 +309,7 @@ impl Authenticator {
     }
 }
 
-impl Drop for Place<'_> {
+impl Drop for Place {
     fn drop(&mut self) {
         self.0.lock().give_back(&self.1);
     }

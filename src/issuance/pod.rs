@@ -71,7 +71,7 @@ impl Requester for PodRequest<'_> {
         record: &mut AuditRecord,
     ) -> Result<Approved, Error> {
         record.source = self.source;
-        let decide = |LivePod { pod, reference, token }, record: &mut AuditRecord| {
+        let decide = |LivePod { pod, reference, token, place }, record: &mut AuditRecord| {
             let found = self.found.get_or_init(|| RecordedPod::new(reference, &pod));
             found.note_in(record, &pod);
             // The pod can be large, so it is dropped before the next wait.
@@ -85,7 +85,7 @@ impl Requester for PodRequest<'_> {
                 namespace.await?.map_err(Error::forbidden)?;
                 let approved = verdict?;
                 token.consume(&issuance.client).await?;
-                Ok(approved)
+                Ok(Approved { place, ..approved })
             }
         };
         self.authenticator.with_pod(self.credential, issuer, record, decide).await
@@ -110,15 +110,11 @@ impl PodRequest<'_> {
         }
         let lifetime = asked.or(identity.duration).unwrap_or(rules.lifetimes.default);
         let lifetime = rules.lifetimes.check(lifetime).map_err(Error::forbidden)?;
-        Ok(Approved {
+        let pod = Some(reference.clone());
+        Ok(Approved::new(
             key,
-            spec: CertificateSpec {
-                subject: identity.subject,
-                lifetime,
-                usage: Usage::Both,
-                pod: Some(reference.clone()),
-            },
-        })
+            CertificateSpec { subject: identity.subject, lifetime, usage: Usage::Both, pod },
+        ))
     }
 
     /// A certificate always starts now.

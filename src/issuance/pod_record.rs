@@ -97,10 +97,11 @@ impl Recorder<'_> {
         report: &Report,
     ) -> Result<(), Error> {
         let (issuer, _permit) = (self.issuance.issuer(), self.issuance.admit()?);
-        let found = |LivePod { pod, reference, .. }, _: &mut AuditRecord| {
-            std::future::ready(Ok(RecordedPod::new(reference, &pod)))
+        let found = |LivePod { pod, reference, place, .. }, _: &mut AuditRecord| {
+            std::future::ready(Ok((RecordedPod::new(reference, &pod), place)))
         };
-        let pod = authenticator.with_pod(credential, &issuer, &mut AuditRecord::default(), found).await?;
+        let (pod, _place) =
+            authenticator.with_pod(credential, &issuer, &mut AuditRecord::default(), found).await?;
         match report {
             Report::Certificate(pem) => {
                 let (chain, root) = verify(pem, &pod.reference, issuer.roots.own())
@@ -123,7 +124,7 @@ impl Recorder<'_> {
         Ok(())
     }
 
-    /// Returns whether the pod has it on record, or is gone.
+    /// Returns whether that is settled: the pod has it on record, is gone, or refuses the write.
     pub async fn issued(&self, pod: &RecordedPod, chain: &[Cert], root: &str) -> bool {
         let Some(leaf) = chain.first() else { return true };
         let issued = json!(Issued::new(&pod.reference.uid, leaf, root)).to_string();
@@ -162,10 +163,13 @@ impl Recorder<'_> {
         {
             Ok(Err(error)) if !error.is_not_found() => {
                 warn!(pod = %reference, "can't write the pod's record: {error}");
+                error.is_rejection()
             }
-            Err(_) => warn!(pod = %reference, "the pod's record may not be written: the API server is slow"),
-            Ok(_) => return true,
+            Err(_) => {
+                warn!(pod = %reference, "the pod's record may not be written: the API server is slow");
+                false
+            }
+            Ok(_) => true,
         }
-        false
     }
 }

@@ -68,9 +68,7 @@ impl Requester for ServiceRequest<'_> {
         let (csr, key) = made.map_err(|error: pki::Error| Error::new(ErrorKind::Unavailable, error))?;
         self.made.set((key, checksum)).ok();
         // With no pod in it, the certificate is no credential at the authority.
-        Ok(Approved {
-            key: SubjectKey::Requested(csr),
-            spec: CertificateSpec { subject, lifetime, usage: Usage::Both, pod: None },
-        })
+        let spec = CertificateSpec { subject, lifetime, usage: Usage::Both, pod: None };
+        Ok(Approved::new(SubjectKey::Requested(csr), spec))
     }
 }

@@ -170,9 +170,16 @@ impl Publisher {
             Ok(if is_announced { Next::OnChange } else { Next::Retry })
         };
         let outcome: Result<_, Error> = work.await;
-        // A team can make its bundle refuse every write, so a rotation does not wait for one that does. If the fault
-        // is ours, as with a missing right, the operator's own bundle shows it.
-        let holds_up = matches!(&outcome, Err(Error::Api(error)) if is_own || !error.is_rejection());
+        // A team can make its bundle refuse every write, or hang on one, so a rotation waits only if the fault is not the
+        // team's. With a missing right or an API server in trouble, the operator's own bundle can't be written either.
+        let holds_up = match &outcome {
+            Err(Error::Api(_)) if is_own => true,
+            Err(Error::Api(error)) if !error.is_rejection() => self
+                .apply(&self.own_namespace, &wanted, PatchParams::apply(FIELD_MANAGER).dry_run())
+                .await
+                .is_err(),
+            _ => false,
+        };
         if !holds_up {
             self.offered.borrow_mut().insert(key.clone(), checksum.into());
         }
@@ -198,18 +205,20 @@ impl Publisher {
         }
         // New contents get an allowance of their own, so that a fight does not keep them out.
         self.writes.take(&format!("{} {checksum}", key.namespace), Instant::now())?;
+        self.apply(&key.namespace, wanted, PatchParams::apply(FIELD_MANAGER)).await?;
+        info!(namespace = &*key.namespace, "published the trust bundle");
+        Ok(())
+    }
+
+    async fn apply(&self, namespace: &str, wanted: &Bundle, params: PatchParams) -> cluster::Result<()> {
         let bundle = json!({
             "apiVersion": "v1",
             "kind": "ConfigMap",
             "metadata": {"name": BUNDLE_CONFIG_MAP, "labels": {"app.kubernetes.io/name": "gatehouse"}},
             "data": wanted.0,
         });
-        let api = fields::IDENTITY.within::<ConfigMap>(&self.client, &key.namespace);
-        let params = PatchParams::apply(FIELD_MANAGER).force();
-        api.patch_metadata(BUNDLE_CONFIG_MAP, &params, &Patch::Apply(bundle))
-            .await
-            .map_err(cluster::Error::from)?;
-        info!(namespace = &*key.namespace, "published the trust bundle");
+        let api = fields::IDENTITY.within::<ConfigMap>(&self.client, namespace);
+        api.patch_metadata(BUNDLE_CONFIG_MAP, &params.force(), &Patch::Apply(bundle)).await?;
         Ok(())
     }
 

@@ -1,7 +1,7 @@
 //! What `docs/reference/security.md` says that a namespace's admin can't do, tried with that user's rights. The team
 //! has most of the enabled namespaces, and those that are listed first. Its neighbor is `shop`.
 
-use std::time::Duration;
+use std::{net::TcpListener, time::Duration};
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
@@ -175,6 +175,27 @@ fn skip_wait(site: &Site, field: &str) -> Duration {
     end.duration_since(Timestamp::now()).unsigned_abs()
 }
 
+/// The cluster's admin sends the namespace's ConfigMaps to the team's webhooks, which never answer. The API server
+/// gives up on a handshake after 10 s, so it takes two to outlast the operator's deadline.
+fn hang_on_config_maps(site: &Site, namespace: &str) -> TcpListener {
+    const MUTATING: &str = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations";
+    let silent = TcpListener::bind((site.plane.address.as_str(), 0)).unwrap();
+    let hooks = |seconds: u8| {
+        [("a.example.com", "Ignore"), ("b.example.com", "Fail")].map(|(name, policy)| json!({
+            "name": name, "admissionReviewVersions": ["v1"], "sideEffects": "None", "failurePolicy": policy,
+            "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "operations": ["*"], "resources": ["configmaps"]}],
+            "clientConfig": {"url": format!("https://{}", silent.local_addr().unwrap())}, "timeoutSeconds": seconds,
+            "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": namespace}},
+        }))
+    };
+    site.create(MUTATING, &json!({"metadata": {"name": "silent"}, "webhooks": hooks(1)})).unwrap();
+    await_refusal(&["b.example.com"], || {
+        site.dry_run(&at(namespace, "configmaps"), &json!({"metadata": {"name": "any"}}))
+    });
+    site.patch(&format!("{MUTATING}/silent"), &json!({"webhooks": hooks(30)})).unwrap();
+    silent
+}
+
 #[test]
 fn cannot_delay_a_rotation_except_by_a_certificate_that_it_was_issued() {
     const OVERLAP: Duration = Duration::from_mins(65);
@@ -192,7 +213,7 @@ fn cannot_delay_a_rotation_except_by_a_certificate_that_it_was_issued() {
         team.create(&at("a-team", "secrets"), &forged_secret(name, chain, 2099)).unwrap();
     }
 
-    // Three ways to make a bundle refuse the new root.
+    // Four ways to keep the new root out of a bundle.
     team.patch(&bundle("a-team"), &json!({"immutable": true})).unwrap();
     team.patch(&bundle("b-team"), &json!({"data": {"ca.crt": null}, "binaryData": {"ca.crt": "AA=="}}))
         .unwrap();
@@ -202,16 +223,19 @@ fn cannot_delay_a_rotation_except_by_a_certificate_that_it_was_issued() {
         team.dry_run(&at("c-team", "configmaps"), &json!({"metadata": {"name": "any"}}))
     });
     team.delete(&bundle("c-team")).unwrap();
+    let _silent = hang_on_config_maps(&site, "d-team");
 
     assert!(!site.gatehouse(&["ca", "rotate"]).unwrap().contains("Apps may hold"));
-    until("the metric", || operator.metric(r#"gatehouse_trust_bundles{state="stale"}"#) == 3);
+    until("the metric", || operator.metric(r#"gatehouse_trust_bundles{state="stale"}"#) == 4);
     site.await_event(
         "gatehouse",
         "TrustBundleFailed",
         &["`a-team`, so its pods may miss", "immutable", "exceeded quota"],
     );
+    let unanswered = "`d-team`, so its pods may miss a new root: no answer";
+    site.await_event("gatehouse", "TrustBundleFailed", &[unanswered]);
     let status = || site.gatehouse(&["status"]).unwrap_or_else(|report| report);
-    eventually("status", || has(status(), &["out of date in a-team, b-team, c-team;"]));
+    eventually("status", || has(status(), &["out of date in a-team, b-team, c-team, d-team;"]));
     for field in ["switch-at", "retire-at"] {
         assert!(skip_wait(&site, field) <= OVERLAP, "{field}");
     }

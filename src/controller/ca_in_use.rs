@@ -9,6 +9,7 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::Secret;
 use kube::Client;
 
+use super::backoff::Backoff;
 use crate::{
     cluster::{
         self,
@@ -25,6 +26,7 @@ use crate::{
 pub const ON_REQUEST: &str = "the admin asked for that";
 /// After a reinstall, no replica is there to answer.
 const ANSWER_DEADLINE: Duration = Duration::from_secs(3);
+const EVENT_ATTEMPTS: usize = 6;
 
 pub struct Evidence {
     pub client: Client,
@@ -83,7 +85,14 @@ pub async fn set_aside(
     store.set_aside(secret, &new).await?;
     let what = format!("is set aside in {store} and no longer trusted, because {why}; {signer} signs");
     for root in old.roots().iter().filter(|root| !signer.roots().contains(root)) {
-        events.audit("CASetAside", root, &what).await;
+        // The Secret is written, so no later pass would send this Event.
+        let mut backoff = Backoff::default();
+        for _ in 0..EVENT_ATTEMPTS {
+            if events.audit("CASetAside", root, &what).await {
+                break;
+            }
+            backoff.wait().await;
+        }
     }
     Ok(new)
 }

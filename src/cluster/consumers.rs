@@ -50,7 +50,8 @@ impl Consumers {
     pub async fn lasting_secret(&self, ca: &Ca) -> Result<Option<LastingSecret>> {
         let Some(longest) = self.longest_secret else { return Ok(None) };
         let (enabled, now) = (namespaces::enabled(&self.client).await?, Timestamp::now());
-        let ours = ListParams::default().labels(&service_secrets::selector());
+        // Small pages, because a chain can be large.
+        let ours = ListParams::default().labels(&service_secrets::selector()).limit(10);
         let mut secrets = pin!(listed::<Secret>(fields::SECRET_CHAIN.all(&self.client), ours));
         let mut latest: Option<LastingSecret> = None;
         while let Some(secret) = secrets.try_next().await? {

@@ -6,16 +6,24 @@ use std::{
     time::{Duration, Instant},
 };
 
+use futures::TryStreamExt;
 use jiff::Timestamp;
 use k8s_openapi::{
-    api::{core::v1::ObjectReference, events::v1::Event},
+    api::{
+        core::v1::{self as core, ObjectReference},
+        events::v1::Event,
+    },
     apimachinery::pkg::apis::meta::v1::MicroTime,
 };
-use kube::{Api, Client, api::PostParams, core::ObjectMeta};
+use kube::{
+    Api, Client,
+    api::{ListParams, PostParams},
+    core::ObjectMeta,
+};
 use parking_lot::Mutex;
 use tracing::{debug, info, warn};
 
-use super::Error;
+use super::{Error, Result, fields, listed};
 use crate::{
     pki::{Cert, PodRef, sha256_hex},
     text::quote,
@@ -119,4 +127,13 @@ impl Events {
         let created = api.create(&PostParams::default(), &event).await;
         created.map_err(|error| debug!("the Event was not recorded: {}", Error::from(error))).is_ok()
     }
+}
+
+/// The most recent of the Events that match a field selector. A team can create any number that do.
+pub async fn latest(client: &Client, namespace: &str, selector: &str) -> Result<Option<core::Event>> {
+    let time = |event: &core::Event| {
+        event.event_time.as_ref().map(|time| time.0).or(event.last_timestamp.as_ref().map(|time| time.0))
+    };
+    let events = listed(fields::EVENT.within(client, namespace), ListParams::default().fields(selector));
+    events.try_fold(None, async |latest, event| Ok(latest.into_iter().chain([event]).max_by_key(time))).await
 }

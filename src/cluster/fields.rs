@@ -1,5 +1,5 @@
 //! What is read of each kind of object that a team can write. Nothing else of such an object reaches memory, except
-//! for the one pod that asks for a certificate, which [`crate::workload::Pod`] limits.
+//! for pods, which [`crate::workload::Pod`] limits: the one that asks for a certificate, and a page at a time in the CLI.
 
 use std::sync::LazyLock;
 
@@ -96,6 +96,8 @@ shapes! {
         let shape = shape.keep("spec.limits", &["type"], SHORT).count("spec.limits", FEW);
         amounts.into_iter().fold(shape, |shape, path| shape.keep(path, &["cpu", "memory", "ephemeral-storage"], 32))
     };
+
+    EVENT = |shape| shape.keep("", &["eventTime", "lastTimestamp", "reason"], SHORT).keep("", &["message"], 16 << 10);
 
     /// Whether a webhook configuration, a CRD or an APIService asks for our roots.
     CA_INJECTION = |shape| shape.keep(ANNOTATIONS, &[annotations::INJECT_CA, INSTALLATION_ANNOTATION], NAME);

@@ -140,7 +140,8 @@ fn listed<K: Clone + DeserializeOwned + Debug>(
     api: Api<K>,
     params: ListParams,
 ) -> impl Stream<Item = Result<K>> {
-    let pages = stream::try_unfold((api, Some(params.limit(PAGE_SIZE))), async |(api, params)| {
+    let params = ListParams { limit: params.limit.or(Some(PAGE_SIZE)), ..params };
+    let pages = stream::try_unfold((api, Some(params)), async |(api, params)| {
         let Some(params) = params else { return Ok::<_, Error>(None) };
         let page = api.list(&params).await?;
         let next = page

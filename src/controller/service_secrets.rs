@@ -44,8 +44,8 @@ use crate::{
 const CONCURRENCY: usize = 8;
 /// A watch reports every change that could lift one of our own refusals. This timer is for refusals by step-ca.
 const RETRY_REFUSED: Duration = Duration::from_mins(10);
-/// Past this many, a write that failed costs a new certificate.
-const MAX_UNWRITTEN: usize = 128;
+/// Past this many in one namespace, a write that failed costs a new certificate.
+const MAX_UNWRITTEN: usize = 32;
 
 pub struct Reconciler {
     client: Client,
@@ -226,7 +226,8 @@ impl Reconciler {
                 failure.as_ref().map(|error| (error.reason(), cut(&error.to_string(), 600).to_string()));
             secret::note_failure(&mut secret, note, Timestamp::now());
             if found.as_ref() != Some(&secret) {
-                if let Some(fresh) = fresh.filter(|_| unwritten().len() < MAX_UNWRITTEN) {
+                let kept = unwritten().keys().filter(|it| it.namespace == key.namespace).count();
+                if let Some(fresh) = fresh.filter(|_| kept < MAX_UNWRITTEN) {
                     unwritten().insert(key.clone(), fresh);
                 }
                 self.writes.take(uid, Instant::now())?;

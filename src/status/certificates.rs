@@ -3,13 +3,12 @@
 use std::{collections::BTreeMap, fmt};
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Event;
-use kube::{Api, Client, api::ListParams, core::ObjectMeta};
+use kube::{Client, core::ObjectMeta};
 use serde::Serialize;
 
 use super::Error;
 use crate::{
-    cluster::{self, bundle::Bundle, events::CONTROLLER, pods, service_secrets},
+    cluster::{self, bundle::Bundle, events, pods, service_secrets},
     pki::Cert,
     workload::{
         Pod, annotations,
@@ -117,10 +116,8 @@ pub(super) async fn of_services(
 
 async fn last_warning(client: &Client, service: &ObjectMeta) -> Option<Failure> {
     let (namespace, uid) = (service.namespace.as_ref()?, service.uid.as_ref()?);
-    let ours = ListParams::default()
-        .fields(&format!("involvedObject.uid={uid},type=Warning,reportingComponent={CONTROLLER}"));
-    let events = Api::<Event>::namespaced(client.clone(), namespace).list(&ours).await.ok()?;
-    let last = events.into_iter().max_by_key(|event| event.event_time.clone())?;
+    let ours = format!("involvedObject.uid={uid},type=Warning,reportingComponent={}", events::CONTROLLER);
+    let last = events::latest(client, namespace, &ours).await.ok()??;
     Some(Failure {
         pod_uid: String::new(),
         time: last.event_time?.0,

@@ -1,13 +1,13 @@
 //! Whether the cluster and its kubelets can do `enrollment: podCertificate`.
 
 use futures::{StreamExt, TryStreamExt, stream};
-use k8s_openapi::api::core::v1::{Event, Node};
+use k8s_openapi::api::core::v1::Node;
 use kube::{Api, Client, ResourceExt, api::ListParams};
 use serde_json::Value;
 
 use super::{Error, Finding, Outcome};
 use crate::{
-    cluster::{self, certificate_apis::CertificateApis},
+    cluster::{self, certificate_apis::CertificateApis, events},
     config::{Config, Enrollment},
     policy::pod_certificate,
     text::summarize,
@@ -76,10 +76,8 @@ pub async fn explain_wait(client: &Client, namespace: &str, pod: &Pod) -> Findin
             .with("the pod is not scheduled yet; `kubectl describe pod` says what it waits for");
     };
     let uid = pod.metadata.uid.as_deref().unwrap_or_default();
-    let failed_mounts = ListParams::default().fields(&format!("involvedObject.uid={uid},reason=FailedMount"));
-    let events = Api::<Event>::namespaced(client.clone(), namespace).list(&failed_mounts).await?;
-    let last =
-        events.into_iter().max_by_key(|event| event.last_timestamp.clone()).and_then(|event| event.message);
+    let failed_mounts = format!("involvedObject.uid={uid},reason=FailedMount");
+    let last = events::latest(client, namespace, &failed_mounts).await?.and_then(|event| event.message);
     Outcome::Failed.with(match last {
         // This word is the only sign of a kubelet that lacks the feature gate.
         Some(message) if message.contains("unimplemented") => {

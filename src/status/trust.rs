@@ -16,7 +16,7 @@ use crate::{
         installed::Installed,
     },
     config::{Config, Trust},
-    pki::Ca,
+    pki::{Ca, Cert},
     policy::rotation::Holdup,
     text::summarize,
     workload::record::State,
@@ -33,10 +33,21 @@ pub async fn bundles(
 ) -> Finding {
     let (client, own_namespace) = (&installed.client, &installed.installation.namespace);
     let own = Bundle::read(client, own_namespace).await?;
-    let (published, additional) =
-        own.as_ref().map(|own| (own.own_roots(), own.additional_roots())).unwrap_or_default();
+    let published = own.as_ref().map(Bundle::own_roots).unwrap_or_default();
     let roots = ca.map(Ca::roots).filter(|roots| !roots.is_empty()).unwrap_or_else(|| published.clone());
-    let stale = bundle::lacking(client, enabled, &[roots.as_slice(), &additional].concat()).await?;
+    let additional = match (&own, &config.trust.config_map) {
+        (Some(own), _) => own.additional_roots(),
+        (None, Some(name)) => [config.trust.roots(), read_roots(installed, name).await?.0].concat(),
+        (None, None) => config.trust.roots(),
+    };
+    // If the issuer's roots are unknown, it only checks that the bundles exist.
+    let mut wanted = roots.clone();
+    for root in additional.into_iter().filter(|_| !roots.is_empty()) {
+        if !wanted.contains(&root) {
+            wanted.push(root);
+        }
+    }
+    let stale = bundle::lacking(client, enabled, &wanted).await?;
 
     let mut behind = if roots.is_empty() {
         Vec::new()
@@ -69,11 +80,14 @@ pub async fn bundles(
     })
 }
 
+async fn read_roots(installed: &Installed, name: &str) -> kube::Result<(Vec<Cert>, Option<String>)> {
+    let maps = Api::<ConfigMap>::namespaced(installed.client.clone(), &installed.installation.namespace);
+    let (roots, problem) = Trust::read(name, maps.get_opt(name).await?);
+    Ok((roots, problem.map(|problem| problem.to_string())))
+}
+
 pub async fn additional_roots(installed: &Installed, name: &str) -> Finding {
-    let map = Api::<ConfigMap>::namespaced(installed.client.clone(), &installed.installation.namespace)
-        .get_opt(name)
-        .await?;
-    match Trust::read(name, map) {
+    match read_roots(installed, name).await? {
         (_, Some(problem)) => Outcome::Failed.with(problem),
         (roots, None) => Outcome::Ok.with(format!("{} in ConfigMap `{name}`", roots.len())),
     }

@@ -11,7 +11,7 @@ use crate::{
     service_secrets::service,
     support::{
         base64, items,
-        kube::{NAMESPACES, annotated, at, pod, with},
+        kube::{NAMESPACES, WORKLOAD_CA, annotated, at, pod, with},
         kubelet::{hand_written, request, requests},
         operator::Operator,
         site::Site,
@@ -59,7 +59,7 @@ fn try_with(
     fill: impl Fn(&Site, &str, usize) + Sync,
     ask: impl Fn(&Site, &str),
     is_served: impl Fn(&Site, &Operator, &str) -> bool,
-) {
+) -> (Site, Operator) {
     team(&site, &[TEAM]);
     std::thread::scope(|scope| {
         for first in 0..2 {
@@ -77,18 +77,27 @@ fn try_with(
         } else {
             ask(&site, name);
         }
-        let started = Instant::now();
-        while !is_served(&site, &operator, name) {
-            assert!(
-                started.elapsed() < Duration::from_secs(120 + count() as u64),
-                "`shop` is not served {name}"
-            );
-            std::thread::sleep(Duration::from_millis(300));
-        }
+        patiently(&format!("`shop` to be served {name}"), || is_served(&site, &operator, name));
         site.await_renewals(2);
-        let peak = operator.memory("VmHWM");
-        eprintln!("{peak} MiB {name}");
-        assert!(peak < MAX_MEMORY, "{peak} MiB {name}");
+        check_memory(&operator, name);
+    }
+    (site, operator)
+}
+
+#[track_caller]
+fn check_memory(operator: &Operator, when: &str) {
+    let peak = operator.memory("VmHWM");
+    eprintln!("{peak} MiB {when}");
+    assert!(peak < MAX_MEMORY, "{peak} MiB {when}");
+}
+
+/// Waits longer than `until` does, as the API server takes about a second for each object.
+#[track_caller]
+fn patiently(what: &str, condition: impl Fn() -> bool) {
+    let started = Instant::now();
+    while !condition() {
+        assert!(started.elapsed() < Duration::from_secs(120 + count() as u64), "gave up waiting for {what}");
+        std::thread::sleep(Duration::from_millis(300));
     }
 }
 
@@ -132,10 +141,14 @@ fn secrets() {
         ask_for_secret(site, name);
         site.create(&at("shop", "secrets"), &token(&format!("token-{name}"), PAST)).unwrap();
     };
-    try_with(Site::start(""), fill, ask, |site, operator, name| {
+    let (site, operator) = try_with(Site::start(""), fill, ask, |site, operator, name| {
         let is_counted = operator.metric(r#"gatehouse_secret_certificates{state="valid"}"#) > count() as u64;
         is_counted && has_secret(site, name) && !has_secret(site, &format!("token-{name}"))
     });
+    // A rotation reads the certificate in each.
+    site.gatehouse(&["ca", "rotate"]).unwrap();
+    patiently("the rotation", || site.get(WORKLOAD_CA).unwrap()["data"]["switch-at"].is_string());
+    check_memory(&operator, "in a rotation");
 }
 
 #[test]

@@ -271,8 +271,11 @@ fn assert_set_aside(site: &Site, operator: &Operator, root: &str, left: &Value) 
     until("the configured root alone", || site.bundle("shop") == root);
     assert_eq!(site.ca().get("/roots").unwrap()["crts"], json!([root]));
     let stored = site.get(WORKLOAD_CA).unwrap()["data"].take();
+    // A change of issuer that has started has already moved the entries to format 2.
+    let signer = stored.get("unused-signer.json").map(unbase64).unwrap_or_default();
     for name in ["root.crt", "root.key", "intermediate.crt", "intermediate.key"] {
-        assert!(stored[format!("unused-{name}")] == left[name], "{name} is lost");
+        let is_in_signer = signer.contains(&json!(unbase64(&left[name])).to_string());
+        assert!(is_in_signer || stored[format!("unused-{name}")] == left[name], "{name} is lost");
     }
     assert!(!site.gatehouse(&["status"]).unwrap_or_else(|it| it).contains("CA in use"));
 }

@@ -19,14 +19,14 @@ fn path(name: &str) -> String {
 }
 
 /// A valid request whose certificate goes to the Secret of the same name in `shop`.
-pub fn submit(kube: &Kube, name: &str, request: &Pair, change: &Value) {
+pub fn submit(kube: &Kube, name: &str, request: &Pair, change: &Value) -> Value {
     let annotations = json!({TARGET: name, "quarks.cloudfoundry.org/quarks-secret-namespace": "shop", "quarks.cloudfoundry.org/monitored-id": "default"});
     let spec = json!({"signerName": "gatehouse.dev/workload", "usages": ["digital signature", "server auth"], "request": base64(&request.pem)});
     kube.create(
         CSRS,
         &with(json!({"metadata": {"name": name, "annotations": annotations}, "spec": spec}), change),
     )
-    .unwrap();
+    .unwrap()
 }
 
 pub fn valid_request() -> Pair {

@@ -10,17 +10,18 @@ use crate::{
     reconcilers::{PAST, token},
     service_secrets::service,
     support::{
-        base64, items,
+        base64, etcd, items,
         kube::{NAMESPACES, WORKLOAD_CA, annotated, at, pod, with},
         kubelet::{hand_written, request, requests},
         operator::Operator,
         site::Site,
-        text,
     },
     teams::team,
 };
 
 const MAX_MEMORY: u64 = 128;
+/// Keeping the objects would cost more than this, even as few as are made by default.
+const MAX_GROWTH: u64 = 32;
 const TEAM: &str = "a-team";
 /// With what else the object holds, this is just under etcd's 1.5 MiB.
 const FULL: usize = 1_200_000;
@@ -28,7 +29,7 @@ const FULL: usize = 1_200_000;
 const ESCAPED: &str = "<";
 
 fn count() -> usize {
-    std::env::var("LARGE_OBJECTS").map_or(32, |count| count.parse().unwrap())
+    std::env::var("LARGE_OBJECTS").map_or(48, |count| count.parse().unwrap())
 }
 
 fn many(count: usize, prefix: &str) -> Value {
@@ -52,23 +53,20 @@ fn entries(index: usize, read: &str) -> Value {
     if index.is_multiple_of(2) { many(80_000, "") } else { json!({read: ESCAPED.repeat(1_000_000)}) }
 }
 
-/// `fill` makes the team's objects, one by one. `ask` makes one for `shop` that is listed after them, and `is_served`
+/// `fill` makes the team's first two objects, and returns what to copy for the rest. `ask` makes one for `shop` that is listed after them, and `is_served`
 /// tells whether the operator has dealt with that.
 fn try_with(
     (site, mut operator): (Site, Operator),
-    fill: impl Fn(&Site, &str, usize) + Sync,
+    fill: impl Fn(&Site, &str, usize) -> Vec<Value>,
     ask: impl Fn(&Site, &str),
     is_served: impl Fn(&Site, &Operator, &str) -> bool,
 ) -> (Site, Operator) {
     team(&site, &[TEAM]);
-    std::thread::scope(|scope| {
-        for first in 0..2 {
-            let (site, fill) = (&site, &fill);
-            scope.spawn(move || {
-                (first..count()).step_by(2).for_each(|index| fill(site, &format!("large-{index}"), index))
-            });
-        }
-    });
+    let before = operator.memory("VmHWM");
+    let name = |index| format!("large-{index:04}");
+    for (first, objects) in [0, 1].map(|index| (index, fill(&site, &name(index), index))) {
+        etcd::copy(&site.plane, &objects, &name(first), (first + 2..count()).step_by(2).map(name));
+    }
     for name in ["while-running", "with-a-restart"] {
         if name == "with-a-restart" {
             operator.stop();
@@ -79,16 +77,18 @@ fn try_with(
         }
         patiently(&format!("`shop` to be served {name}"), || is_served(&site, &operator, name));
         site.await_renewals(2);
-        check_memory(&operator, name);
+        let peak = check_memory(&operator, name);
+        assert!(peak < before + MAX_GROWTH, "{peak} MiB {name}, and {before} MiB without the objects");
     }
     (site, operator)
 }
 
 #[track_caller]
-fn check_memory(operator: &Operator, when: &str) {
+fn check_memory(operator: &Operator, when: &str) -> u64 {
     let peak = operator.memory("VmHWM");
     eprintln!("{peak} MiB {when}");
     assert!(peak < MAX_MEMORY, "{peak} MiB {when}");
+    peak
 }
 
 /// Waits longer than `until` does, as the API server takes about a second for each object.
@@ -121,7 +121,7 @@ fn has_secret(site: &Site, name: &str) -> bool {
 #[test]
 fn services() {
     let fill = |site: &Site, name: &str, index| {
-        create(site, "services", &enlarged(asking(name), index, "autocert.step.sm/sans", FULL));
+        vec![create(site, "services", &enlarged(asking(name), index, "autocert.step.sm/sans", FULL))]
     };
     try_with(Site::start(""), fill, ask_for_secret, |site, _, name| has_secret(site, name));
 }
@@ -134,8 +134,8 @@ fn secrets() {
         let data = with(entries(index, "ca.crt"), &json!({"tls.crt": "", "tls.key": ""}));
         let secret = json!({"metadata": metadata, "type": "kubernetes.io/tls", "stringData": data});
         let secret = with(token(name, Some("9000-01-01T00:00:00Z")), &secret);
-        create(site, "secrets", &enlarged(secret, index, "gatehouse.dev/certificate", 0));
-        create(site, "services", &asking(name));
+        let secret = create(site, "secrets", &enlarged(secret, index, "gatehouse.dev/certificate", 0));
+        vec![secret, create(site, "services", &asking(name))]
     };
     let ask = |site: &Site, name: &str| {
         ask_for_secret(site, name);
@@ -157,7 +157,7 @@ fn pods() {
         with(pod(name, ""), &json!({"metadata": {"labels": {"gatehouse.dev/has-certificate": "true"}}}))
     };
     let fill = |site: &Site, name: &str, index| {
-        create(site, "pods", &enlarged(recorded(name), index, "gatehouse.dev/certificate", FULL));
+        vec![create(site, "pods", &enlarged(recorded(name), index, "gatehouse.dev/certificate", FULL))]
     };
     let ask = |site: &Site, name: &str| {
         let uid = site.create(&at("shop", "pods"), &recorded(name)).unwrap()["metadata"]["uid"].take();
@@ -180,9 +180,9 @@ fn csrs() {
         } else {
             json!({"spec": {"request": base64(&format!("{}{}", request.pem, " ".repeat(FULL)))}})
         };
-        csr::submit(site, name, &request, &change);
+        vec![csr::submit(site, name, &request, &change)]
     };
-    let ask = |site: &Site, name: &str| csr::submit(site, name, &request, &json!({}));
+    let ask = |site: &Site, name: &str| drop(csr::submit(site, name, &request, &json!({})));
     try_with(Site::start(""), fill, ask, |site, operator, name| {
         let log = operator.log();
         let is_refused = log.matches("larger than the limit of 96 KiB").count() >= count() / 2;
@@ -194,11 +194,12 @@ fn csrs() {
 #[test]
 fn pod_certificate_requests() {
     let fill = |site: &Site, name: &str, index| {
-        let pod = create(site, "pods", &hand_written(pod(name, "")));
+        create(site, "pods", &hand_written(pod(name, "")));
         let refused = annotated(json!({}), &[("autocert.step.sm/name", "db.billing.svc")]);
-        site.patch(&at(TEAM, &format!("pods/{name}")), &refused).unwrap();
-        site.create(&requests(TEAM), &enlarged(request(&pod), index, "gatehouse.dev/certificate", FULL))
-            .unwrap();
+        let pod = site.patch(&at(TEAM, &format!("pods/{name}")), &refused).unwrap();
+        let request = with(request(&pod), &json!({"metadata": {"name": name}}));
+        let request = enlarged(request, index, "gatehouse.dev/certificate", FULL);
+        vec![pod, site.create(&requests(TEAM), &request).unwrap()]
     };
     let ask = |site: &Site, name: &str| {
         // With no operator, a pod that has our volume is not admitted.
@@ -212,12 +213,12 @@ fn pod_certificate_requests() {
     });
 }
 
-fn enable(site: &Site, namespace: Value) {
+fn enable(site: &Site, namespace: Value) -> Value {
     site.create(
         NAMESPACES,
         &with(namespace, &json!({"metadata": {"labels": {"autocert.step.sm": "enabled"}}})),
     )
-    .unwrap();
+    .unwrap()
 }
 
 fn ask_for_bundle(site: &Site, name: &str) {
@@ -234,12 +235,9 @@ fn config_maps() {
     let fill = |site: &Site, name: &str, index| {
         site.create(NAMESPACES, &json!({"metadata": {"name": name}})).unwrap();
         let bundle = json!({"metadata": {"name": "gatehouse-ca-bundle"}, "immutable": true, "data": entries(index, "ca.crt")});
-        site.create(&at(name, "configmaps"), &enlarged(bundle, index, "gatehouse.dev/any", 0)).unwrap();
-        site.patch(
-            &format!("{NAMESPACES}/{name}"),
-            &json!({"metadata": {"labels": {"autocert.step.sm": "enabled"}}}),
-        )
-        .unwrap();
+        let bundle = site.create(&at(name, "configmaps"), &enlarged(bundle, index, "gatehouse.dev/any", 0));
+        let enabled = json!({"metadata": {"labels": {"autocert.step.sm": "enabled"}}});
+        vec![bundle.unwrap(), site.patch(&format!("{NAMESPACES}/{name}"), &enabled).unwrap()]
     };
     try_with(Site::start(""), fill, ask_for_bundle, has_bundle);
 }
@@ -248,7 +246,7 @@ fn config_maps() {
 #[test]
 fn namespaces() {
     let fill = |site: &Site, name: &str, index| {
-        enable(site, enlarged(json!({"metadata": {"name": name}}), index, "gatehouse.dev/any", FULL));
+        vec![enable(site, enlarged(json!({"metadata": {"name": name}}), index, "gatehouse.dev/any", FULL))]
     };
     try_with(Site::start(""), fill, ask_for_bundle, has_bundle);
 }
@@ -261,7 +259,7 @@ fn limit_ranges() {
         let range = json!({"metadata": {"name": name}, "spec": {"limits": limits}});
         let range =
             if index.is_multiple_of(2) { range } else { enlarged(range, index, "gatehouse.dev/any", FULL) };
-        site.create(&at(TEAM, "limitranges"), &range).unwrap();
+        vec![site.create(&at(TEAM, "limitranges"), &range).unwrap()]
     };
     let ask = |site: &Site, name: &str| {
         let limit = json!({"type": "Container", "min": {"memory": "48Mi"}, "default": {"memory": "64Mi"}});
@@ -274,6 +272,6 @@ fn limit_ranges() {
     try_with(Site::start(""), fill, ask, |site, _, _| {
         let admitted = site.dry_run(&at("shop", "pods"), &pod("web", "localhost")).unwrap_or_default();
         let agent = items(&admitted["spec"]["initContainers"]).first();
-        agent.is_some_and(|agent| text(&agent["resources"]["limits"]["memory"]) == "48Mi")
+        agent.is_some_and(|agent| agent["resources"]["limits"]["memory"] == "48Mi")
     });
 }

@@ -5,6 +5,7 @@
 
 pub mod authority;
 pub mod cluster;
+pub mod etcd;
 pub mod flood;
 pub mod kube;
 pub mod kubelet;

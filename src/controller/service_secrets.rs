@@ -139,7 +139,7 @@ impl Reconciler {
         let many = stream::select(in_enabled, settings.map(|()| self.asking.keys())).flat_map(stream::iter);
 
         let changes = stream::select(stream::select(services.map(|change| change.key), holders), many);
-        queue::run(changes, CONCURRENCY, async |key| Box::pin(self.reconcile(key)).await).await
+        queue::run(Box::pin(changes), CONCURRENCY, async |key| Box::pin(self.reconcile(key)).await).await
     }
 
     async fn reconcile(&self, key: &Key) -> Next {

@@ -293,9 +293,9 @@ fn a_ca_that_may_be_left_over_stays_until_the_admin_runs_the_command_that_status
     assert_has(&status, &["has not taken effect"]);
     let command =
         status.split('`').find_map(|part| part.strip_prefix("kubectl -n gatehouse annotate")).unwrap();
-    site.kubectl(&Vec::from_iter(
-        ["-n", "gatehouse", "annotate"].into_iter().chain(command.split_whitespace()),
-    ))
+    site.kubectl(
+        &["-n", "gatehouse", "annotate"].into_iter().chain(command.split_whitespace()).collect::<Vec<_>>(),
+    )
     .unwrap();
     assert_set_aside(&site, &operator, &root, &left);
 }

@@ -45,7 +45,7 @@ fn documented(release: &str, page: &str) -> Vec<String> {
 #[track_caller]
 fn ever_documented(page: &str, is_wanted: fn(&String) -> bool, counts: [usize; 2]) -> BTreeSet<String> {
     let names =
-        RELEASES.map(|release| Vec::from_iter(documented(release, page).into_iter().filter(is_wanted)));
+        RELEASES.map(|release| documented(release, page).into_iter().filter(is_wanted).collect::<Vec<_>>());
     assert_eq!(names.each_ref().map(Vec::len), counts, "{names:?}");
     names.into_iter().flatten().collect()
 }
@@ -149,7 +149,7 @@ fn every_annotation() {
     let is_for_pods = |key: &String| key.contains('/') && ![SECRET, INJECT_CA].contains(&key.as_str());
     ever_documented("annotations", is_for_pods, [19, 28]);
     for release in RELEASES {
-        let keys = Vec::from_iter(documented(release, "annotations").into_iter().filter(is_for_pods));
+        let keys: Vec<_> = documented(release, "annotations").into_iter().filter(is_for_pods).collect();
         let annotations: Vec<_> = keys.iter().map(|key| (key.as_str(), sample(key))).collect();
         let pod =
             with(annotated(pod("web", ""), &annotations), &json!({"spec": {"shareProcessNamespace": true}}));
@@ -193,7 +193,7 @@ fn assert_takes_the_values_of(release: &str) {
 
     let examples = std::fs::read_dir(released(release, "source/examples")).unwrap();
     let examples = examples.map(|file| file.unwrap().path().display().to_string());
-    let mut files = Vec::from_iter(examples.filter(|path| path.contains("/examples/values-")));
+    let mut files: Vec<_> = examples.filter(|path| path.contains("/examples/values-")).collect();
     assert!(files.len() >= 3, "{files:?}");
     files.extend(["values.yaml", "ci/everything-values.yaml"].map(|file| format!("{old_chart}/{file}")));
     for values in files {

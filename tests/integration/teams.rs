@@ -68,6 +68,9 @@ fn assert_announced(site: &Site, operator: &Operator, root: &str) {
     assert_eq!(its.map(|event| text(&event["type"])).collect::<Vec<_>>(), ["Warning"]);
 }
 
+/// Its name, the roots that the team plants, the admin's values, what else happens, and the roots to be published.
+type Case<'a> = (&'a str, &'a str, &'a str, &'a dyn Fn(), &'a str);
+
 #[test]
 fn cannot_add_a_root_or_have_the_ca_set_aside() {
     let (site, mut operator) = pod_certificates::start("");
@@ -92,7 +95,7 @@ fn cannot_add_a_root_or_have_the_ca_set_aside() {
     let (both, all) =
         (format!("{built_in}{}", supplied.pem), format!("{built_in}{}{}", supplied.pem, other.pem));
 
-    let cases: [(&str, &str, &str, &dyn Fn(), &str); 9] = [
+    let cases: [Case<'_>; 9] = [
         ("a change of issuer", &planted.pem, new_issuer, &|| (), &both),
         ("calling it off", &planted.pem, "", &|| (), &built_in),
         ("the admin's next root, to skip the overlap", &supplied.pem, new_issuer, &|| (), &both),

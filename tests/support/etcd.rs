@@ -12,21 +12,26 @@ pub fn copy(plane: &Plane, objects: &[Value], name: &str, names: impl Iterator<I
         (reqwest::blocking::Client::builder().no_proxy().build().unwrap(), plane.dir.read("etcd"));
     let call =
         |method: &str, body: String| send(http.post(format!("{url}/v3/kv/{method}")).body(body)).unwrap();
-    let uids = Vec::from_iter(objects.iter().map(|object| text(&object["metadata"]["uid"])));
-    let originals = Vec::from_iter(objects.iter().map(|object| {
-        let (key, revision) = (key(object), &object["metadata"]["resourceVersion"]);
-        let found =
-            call("range", json!({"key": BASE64_STANDARD.encode(&key), "revision": revision}).to_string());
-        let bytes = BASE64_STANDARD.decode(text(&found["kvs"][0]["value"])).unwrap();
-        let places = Vec::from_iter(uids.iter().chain([&name]).flat_map(|part| places(&bytes, part)));
-        (key, bytes, places)
-    }));
+    let uids: Vec<_> = objects.iter().map(|object| text(&object["metadata"]["uid"])).collect();
+    let originals: Vec<_> = objects
+        .iter()
+        .map(|object| {
+            let (key, revision) = (key(object), &object["metadata"]["resourceVersion"]);
+            let found =
+                call("range", json!({"key": BASE64_STANDARD.encode(&key), "revision": revision}).to_string());
+            let bytes = BASE64_STANDARD.decode(text(&found["kvs"][0]["value"])).unwrap();
+            let places: Vec<_> = uids.iter().chain([&name]).flat_map(|part| places(&bytes, part)).collect();
+            (key, bytes, places)
+        })
+        .collect();
     for new in names {
         assert_eq!(new.len(), name.len());
         for (key, bytes, places) in &originals {
             // The new name also replaces the start of each UID.
             let mut bytes = bytes.clone();
-            places.iter().for_each(|&at| bytes[at..][..new.len()].copy_from_slice(new.as_bytes()));
+            for &at in places {
+                bytes[at..][..new.len()].copy_from_slice(new.as_bytes());
+            }
             let [key, value] =
                 [key.replace(name, &new).into_bytes(), bytes].map(|it| BASE64_STANDARD.encode(it));
             call("put", format!(r#"{{"key":"{key}","value":"{value}"}}"#));

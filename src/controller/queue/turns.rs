@@ -77,7 +77,7 @@ mod tests {
         let mut turns = Turns::new(4);
         let fill = |turns: &mut Turns, namespace| {
             (0..100).for_each(|index| turns.add(Key::new(namespace, &index.to_string())));
-            Vec::from_iter(std::iter::from_fn(|| turns.start()))
+            std::iter::from_fn(|| turns.start()).collect::<Vec<_>>()
         };
         assert_eq!(fill(&mut turns, "busy").len(), 2);
         let second = fill(&mut turns, "also-busy");

@@ -53,8 +53,8 @@ fn entries(index: usize, read: &str) -> Value {
     if index.is_multiple_of(2) { many(80_000, "") } else { json!({read: ESCAPED.repeat(1_000_000)}) }
 }
 
-/// `fill` makes the team's first two objects, and returns what to copy for the rest. `ask` makes one for `shop` that is listed after them, and `is_served`
-/// tells whether the operator has dealt with that.
+/// `fill` makes the team's first two objects, and returns what to copy for the rest. `ask` makes one for `shop`
+/// that is listed after them, and `is_served` tells whether the operator has dealt with that.
 fn try_with(
     (site, mut operator): (Site, Operator),
     fill: impl Fn(&Site, &str, usize) -> Vec<Value>,

@@ -138,11 +138,11 @@ impl Authority {
 
     async fn respond(&self, http: &HttpRequest, request: PodRequest<'_>) -> Answer {
         let outcome = self.issuance.issue(&request).await;
+        if let Some((pod, _place)) = request.found.into_inner() {
+            self.recorder().outcome(&pod, outcome.as_deref()).await;
+        }
         if outcome.as_ref().is_err_and(|error| error.is_in_flood) {
             slow_down(http).await;
-        }
-        if let Some(pod) = request.found.get() {
-            self.recorder().outcome(pod, outcome.as_deref()).await;
         }
         let pems: Vec<_> = outcome?.iter().map(Cert::to_pem).collect();
         let ca = pems

@@ -58,7 +58,7 @@ pub struct Authenticator {
     shares: Arc<Mutex<NamespaceShares>>,
 }
 
-/// One request's place in its namespace's share. It is held as long as the request's place among all requests.
+/// One request's place in its namespace's share. It is held until the pod's record is written, the costliest call.
 pub struct Place(Arc<Mutex<NamespaceShares>>, String);
 
 #[derive(Debug, thiserror::Error)]

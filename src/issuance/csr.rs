@@ -74,7 +74,7 @@ impl Requester for CsrRequest<'_> {
         }
         match csr::validate(spec, Some(namespace), &issuance.rules()) {
             Ok(ValidatedRequest { csr, spec }) if violations.0.is_empty() => {
-                Ok(Approved::new(SubjectKey::Requested(csr), spec))
+                Ok(Approved { key: SubjectKey::Requested(csr), spec })
             }
             validated => {
                 violations.0.extend(validated.err().unwrap_or_default().0);
@@ -101,7 +101,7 @@ impl Requester for ApprovedCsr<'_> {
         note_requester(self.0, record);
         let ValidatedRequest { csr, spec } =
             csr::validate(self.0, None, &issuance.rules()).map_err(Error::forbidden)?;
-        Ok(Approved::new(SubjectKey::Requested(csr), spec))
+        Ok(Approved { key: SubjectKey::Requested(csr), spec })
     }
 }
 

@@ -121,7 +121,7 @@ impl Requester for KubeletRequest<'_> {
         }
         pod_certificate::check_ca(issuer.signer.not_after(), Timestamp::now())
             .map_err(|why| Error::new(ErrorKind::Unavailable, why))?;
-        Ok(Approved::new(key, spec?))
+        Ok(Approved { key, spec: spec? })
     }
 }
 

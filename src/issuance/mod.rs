@@ -65,14 +65,6 @@ pub trait Requester {
 pub struct Approved {
     pub key: SubjectKey,
     pub spec: CertificateSpec,
-    /// Held while signing, which takes longest with step-ca.
-    place: Option<credential::Place>,
-}
-
-impl Approved {
-    fn new(key: SubjectKey, spec: CertificateSpec) -> Self {
-        Self { key, spec, place: None }
-    }
 }
 
 pub struct Issuance {
@@ -119,8 +111,7 @@ impl Issuance {
         let issuer = self.issuer();
         let work = async {
             let _permit = self.admit()?;
-            let Approved { key, spec, place: _place } =
-                requester.authorize(self, &issuer, &mut record).await?;
+            let Approved { key, spec } = requester.authorize(self, &issuer, &mut record).await?;
             record.names = Some(spec.subject.to_string());
             Ok(issuer.signer.sign(&key, &spec).await?)
         };

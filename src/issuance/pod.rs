@@ -7,7 +7,7 @@ use jiff::Timestamp;
 
 use super::{
     Approved, AuditRecord, Error, ErrorKind, Issuance, Requester,
-    credential::{Authenticator, Credential, LivePod},
+    credential::{Authenticator, Credential, LivePod, Place},
     pod_record::RecordedPod,
 };
 use crate::{
@@ -29,7 +29,7 @@ pub struct PodRequest<'a> {
     pub not_before: &'a str,
     pub not_after: &'a str,
     /// Set once the pod is known, so that the outcome can be recorded on it.
-    pub found: OnceLock<RecordedPod>,
+    pub found: OnceLock<(RecordedPod, Option<Place>)>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -72,7 +72,7 @@ impl Requester for PodRequest<'_> {
     ) -> Result<Approved, Error> {
         record.source = self.source;
         let decide = |LivePod { pod, reference, token, place }, record: &mut AuditRecord| {
-            let found = self.found.get_or_init(|| RecordedPod::new(reference, &pod));
+            let (found, _) = self.found.get_or_init(|| (RecordedPod::new(reference, &pod), place));
             found.note_in(record, &pod);
             // The pod can be large, so it is dropped before the next wait.
             let verdict = self.decide(&pod, &found.reference, &issuance.rules());
@@ -85,7 +85,7 @@ impl Requester for PodRequest<'_> {
                 namespace.await?.map_err(Error::forbidden)?;
                 let approved = verdict?;
                 token.consume(&issuance.client).await?;
-                Ok(Approved { place, ..approved })
+                Ok(approved)
             }
         };
         self.authenticator.with_pod(self.credential, issuer, record, decide).await
@@ -111,10 +111,10 @@ impl PodRequest<'_> {
         let lifetime = asked.or(identity.duration).unwrap_or(rules.lifetimes.default);
         let lifetime = rules.lifetimes.check(lifetime).map_err(Error::forbidden)?;
         let pod = Some(reference.clone());
-        Ok(Approved::new(
+        Ok(Approved {
             key,
-            CertificateSpec { subject: identity.subject, lifetime, usage: Usage::Both, pod },
-        ))
+            spec: CertificateSpec { subject: identity.subject, lifetime, usage: Usage::Both, pod },
+        })
     }
 
     /// A certificate always starts now.

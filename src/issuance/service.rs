@@ -69,6 +69,6 @@ impl Requester for ServiceRequest<'_> {
         self.made.set((key, checksum)).ok();
         // With no pod in it, the certificate is no credential at the authority.
         let spec = CertificateSpec { subject, lifetime, usage: Usage::Both, pod: None };
-        Ok(Approved::new(SubjectKey::Requested(csr), spec))
+        Ok(Approved { key: SubjectKey::Requested(csr), spec })
     }
 }

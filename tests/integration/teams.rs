@@ -11,8 +11,10 @@ use crate::{
     pod_certificates::{self, TRUST_BUNDLE},
     service_secrets::{entry, service},
     support::{
-        assert_has, eventually, has, items,
-        kube::{Kube, WORKLOAD_CA, annotated, at, await_refusal, with},
+        assert_has,
+        authority::{self, AUDIENCE},
+        eventually, has, items,
+        kube::{Kube, WORKLOAD_CA, annotated, assert_refused, at, await_refusal, pod, send, with},
         openssl::{self, CA, P256},
         operator::Operator,
         process::{run, tool},
@@ -178,22 +180,22 @@ fn skip_wait(site: &Site, field: &str) -> Duration {
     end.duration_since(Timestamp::now()).unsigned_abs()
 }
 
-/// The cluster's admin sends the namespace's ConfigMaps to the team's webhooks, which never answer. The API server
-/// gives up on a handshake after 10 s, so it takes two to outlast the operator's deadline.
-fn hang_on_config_maps(site: &Site, namespace: &str) -> TcpListener {
+/// The cluster's admin sends the namespace's objects of one kind to the team's webhooks, which never answer. The API
+/// server gives up on a handshake after 10 s, so it takes two to outlast the operator's deadline.
+fn hang_on(site: &Site, namespace: &str, plural: &str) -> TcpListener {
     const MUTATING: &str = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations";
     let silent = TcpListener::bind((site.plane.address.as_str(), 0)).unwrap();
     let hooks = |seconds: u8| {
         [("a.example.com", "Ignore"), ("b.example.com", "Fail")].map(|(name, policy)| json!({
             "name": name, "admissionReviewVersions": ["v1"], "sideEffects": "None", "failurePolicy": policy,
-            "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "operations": ["*"], "resources": ["configmaps"]}],
+            "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "operations": ["*"], "resources": [plural]}],
             "clientConfig": {"url": format!("https://{}", silent.local_addr().unwrap())}, "timeoutSeconds": seconds,
             "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": namespace}},
         }))
     };
     site.create(MUTATING, &json!({"metadata": {"name": "silent"}, "webhooks": hooks(1)})).unwrap();
     await_refusal(&["b.example.com"], || {
-        site.dry_run(&at(namespace, "configmaps"), &json!({"metadata": {"name": "any"}}))
+        site.dry_run(&at(namespace, plural), &json!({"metadata": {"name": "any"}}))
     });
     site.patch(&format!("{MUTATING}/silent"), &json!({"webhooks": hooks(30)})).unwrap();
     silent
@@ -226,7 +228,7 @@ fn cannot_delay_a_rotation_except_by_a_certificate_that_it_was_issued() {
         team.dry_run(&at("c-team", "configmaps"), &json!({"metadata": {"name": "any"}}))
     });
     team.delete(&bundle("c-team")).unwrap();
-    let _silent = hang_on_config_maps(&site, "d-team");
+    let _silent = hang_on(&site, "d-team", "configmaps");
 
     assert!(!site.gatehouse(&["ca", "rotate"]).unwrap().contains("Apps may hold"));
     until("the metric", || operator.metric(r#"gatehouse_trust_bundles{state="stale"}"#) == 4);
@@ -329,4 +331,29 @@ fn cannot_make_another_namespace_wait_behind_its_services() {
     let log = operator.log();
     let ahead = log.split(r#""service":"shop/web""#).next().unwrap().matches(r#""service":"a-team/"#).count();
     assert!(ahead < BACKLOG / 4, "{ahead} of the team's certificates came first");
+}
+
+#[test]
+fn cannot_pile_up_writes_of_its_pods_records() {
+    const SHARE: u64 = 32;
+    let (site, operator) = Site::start("");
+    team(&site, &NAMESPACES[..1]).create(&at("a-team", "pods"), &pod("web", "localhost")).unwrap();
+    let (ca, token) = (site.ca(), site.token("a-team", "default", &[AUDIENCE], Some("web")));
+    let (http, body) =
+        (authority::client(&ca.roots, None), json!({"csr": openssl::request("/", &[P256]).pem}));
+    let enroll = || send(http.post(format!("{}/enroll", ca.url)).bearer_auth(&token).json(&body));
+    let issued =
+        || operator.metric(r#"gatehouse_issuances_total{credential="service_account",outcome="issued"}"#);
+    let _silent = hang_on(&site, "a-team", "pods");
+
+    // The second batch comes once the first is signed, so only the writes of the first can be in its way.
+    let refusal = eventually("a refusal", || {
+        std::thread::scope(|scope| {
+            let (batch, before) = (|| (0..SHARE).map(|_| scope.spawn(enroll)).collect::<Vec<_>>(), issued());
+            batch();
+            until("the first batch to be signed", || issued() == before + SHARE);
+            batch().into_iter().find_map(|request| request.join().unwrap().err()).ok_or("all were let in")
+        })
+    });
+    assert_refused::<()>(Err(refusal), 429, &["32 enrollments", "for this namespace"]);
 }

@@ -49,7 +49,7 @@ impl Connection {
             None if self.context.is_some() => kube::Config::from_kubeconfig(&options).await?,
             None => cluster::infer_config().await?,
         };
-        Ok(cluster::connect(&config, DEADLINE)?)
+        Ok(cluster::connect_for_lists(&config, DEADLINE)?)
     }
 }
 

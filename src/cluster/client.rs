@@ -11,6 +11,10 @@ use tower::BoxError;
 use super::Result;
 use crate::https::retry_after;
 
+/// The API server's own limit. It reads a page whole before it answers, and a team can make that take long. A list
+/// that gave up sooner would start over, and never reach the namespaces after that team's.
+const PAGE_DEADLINE: Duration = Duration::from_mins(1);
+
 #[derive(Debug, thiserror::Error)]
 enum DeadlineError {
     #[error("request timed out")]
@@ -22,12 +26,22 @@ enum DeadlineError {
 struct Paced {
     inner: Client,
     deadline: Duration,
+    page_deadline: Duration,
     /// Every call of this client waits for it, not only the one that was told to.
     not_before: Mutex<Instant>,
 }
 
 /// A client with its own connections, on which no call waits longer than `deadline` for an answer.
 pub fn connect(config: &kube::Config, deadline: Duration) -> Result<Client> {
+    paced(config, deadline, deadline)
+}
+
+/// The same for work that lists the whole cluster, except that a page of a list may take longer.
+pub fn connect_for_lists(config: &kube::Config, deadline: Duration) -> Result<Client> {
+    paced(config, deadline, PAGE_DEADLINE)
+}
+
+fn paced(config: &kube::Config, deadline: Duration, page_deadline: Duration) -> Result<Client> {
     let mut config = config.clone();
     // kube would also repeat a POST after a 503 or 504, when it may have been carried out.
     config.default_retry = false;
@@ -39,6 +53,7 @@ pub fn connect(config: &kube::Config, deadline: Duration) -> Result<Client> {
     let paced = Arc::new(Paced {
         inner: Client::try_from(config)?,
         deadline,
+        page_deadline,
         not_before: Mutex::new(Instant::now()),
     });
     Ok(Client::new(tower::service_fn(move |request| paced.clone().send(request)), namespace))
@@ -46,7 +61,9 @@ pub fn connect(config: &kube::Config, deadline: Duration) -> Result<Client> {
 
 impl Paced {
     async fn send(self: Arc<Self>, request: Request<Body>) -> Result<Response<Body>, BoxError> {
-        let deadline = Instant::now() + self.deadline;
+        let is_page =
+            request.uri().query().unwrap_or_default().split('&').any(|pair| pair.starts_with("limit="));
+        let deadline = Instant::now() + if is_page { self.page_deadline } else { self.deadline };
         let not_before = || self.not_before.lock();
         let (head, body) = request.into_parts();
         let body = body.collect_bytes().await?;
@@ -66,6 +83,34 @@ impl Paced {
             }
             *not_before() =
                 Instant::now() + retry_after(response.headers()).unwrap_or(Duration::from_secs(1));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use kube::{api::ListParams, core};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn only_a_page_of_a_list_gets_the_longer_deadline() {
+        let silent = tower::service_fn(|_| std::future::pending::<Result<Response<Body>, BoxError>>());
+        let paced = Arc::new(Paced {
+            inner: Client::new(silent, "shop"),
+            deadline: Duration::from_millis(1),
+            page_deadline: PAGE_DEADLINE,
+            not_before: Mutex::new(Instant::now()),
+        });
+        let list = |params| {
+            paced.clone().send(core::Request::new("/api/v1/services").list(&params).unwrap().map(Body::from))
+        };
+        tokio::select! {
+            biased;
+            _ = list(ListParams::default().limit(100)) => panic!("the page was given up first"),
+            other = list(ListParams::default().labels("limit=1")) => {
+                assert_eq!(other.unwrap_err().to_string(), "request timed out");
+            }
         }
     }
 }

@@ -25,7 +25,7 @@ pub mod signing_keys;
 
 use std::{fmt::Debug, time::Duration};
 
-pub use client::connect;
+pub use client::{connect, connect_for_lists};
 use futures::{Stream, TryStreamExt, stream};
 use kube::{
     Api, Resource,

@@ -35,7 +35,7 @@ impl Context {
             name: flags.service_name.clone().or(config.service.clone()).unwrap_or_else(|| "gatehouse".into()),
         };
         let instance = flags.pod_name.clone().unwrap_or_else(|| format!("process-{}", std::process::id()));
-        let client = cluster::connect(&cluster, Duration::from_secs(15))?;
+        let client = cluster::connect_for_lists(&cluster, Duration::from_secs(15))?;
         let events =
             Events::new(cluster::connect(&cluster, Duration::from_secs(2))?, &installation, &instance);
         Ok(Self { flags, config, installation, instance, client, events, cluster })

@@ -22,10 +22,10 @@ use crate::{
     },
 };
 
-const VALIDATING: &str = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations";
+pub const VALIDATING: &str = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations";
 const INJECT: (&str, &str) = ("gatehouse.dev/inject-ca", "true");
 
-fn configuration(url: &str) -> Value {
+pub fn configuration(url: &str) -> Value {
     let hook = |name| {
         let rules = json!([{"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["podtemplates"]}]);
         json!({"name": name, "admissionReviewVersions": ["v1"], "sideEffects": "None", "clientConfig": {"url": url}, "rules": rules})

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use crate::{
     ca::tls_secret,
+    ca_injection,
     pod_certificates::{self, TRUST_BUNDLE},
     service_secrets::{entry, service},
     support::{
@@ -70,7 +71,7 @@ fn assert_announced(site: &Site, operator: &Operator, root: &str) {
     assert_eq!(its.map(|event| text(&event["type"])).collect::<Vec<_>>(), ["Warning"]);
 }
 
-/// Its name, the roots that the team plants, the admin's values, what else happens, and the roots to be published.
+/// Its name, the roots that the team plants, the admin's config, what else happens, and the roots to be published.
 type Case<'a> = (&'a str, &'a str, &'a str, &'a dyn Fn(), &'a str);
 
 #[test]
@@ -81,6 +82,7 @@ fn cannot_add_a_root_or_have_the_ca_set_aside() {
     let [planted, other, supplied] = ["/CN=Planted", "/CN=Other", "/CN=Supplied"]
         .map(|name| openssl::certificate(name, None, &[P256, CA]));
     site.apply(&tls_secret("own", &supplied.pem, &supplied.key, &supplied.pem), &[]).unwrap();
+    site.create(ca_injection::VALIDATING, &ca_injection::configuration("https://127.0.0.1:1")).unwrap();
     let others = at("gatehouse", "configmaps/others");
     let plant = |roots: &str| {
         for namespace in NAMESPACES {
@@ -93,7 +95,7 @@ fn cannot_add_a_root_or_have_the_ca_set_aside() {
     };
     let forget = |path: &str| drop(site.delete(path).unwrap());
     let (new_issuer, with_others) =
-        ("config: {ca: {secretName: own}}", "config: {ca: {secretName: own}, trust: {configMap: others}}");
+        ("ca: {secretName: own}", "ca: {secretName: own}, trust: {configMap: others}");
     let (both, all) =
         (format!("{built_in}{}", supplied.pem), format!("{built_in}{}{}", supplied.pem, other.pem));
 
@@ -129,23 +131,28 @@ fn cannot_add_a_root_or_have_the_ca_set_aside() {
             &supplied.pem,
         ),
     ];
-    let blocks =
-        |pem: &str| pem.split_inclusive("END CERTIFICATE-----\n").map(String::from).collect::<Vec<_>>();
-    for (case, roots, values, prepare, expected) in cases {
+    let blocks = |pem: &str| {
+        let mut blocks: Vec<_> = pem.split_inclusive("END CERTIFICATE-----\n").map(String::from).collect();
+        blocks.sort();
+        blocks
+    };
+    for (case, roots, config, prepare, expected) in cases {
         operator.stop();
         plant(roots);
         prepare();
-        site.upgrade(values);
+        site.upgrade(&format!("config: {{caInjection: {{enabled: true}}, {config}}}"));
         operator = site.replica(&[]);
         operator.await_lead();
         // Once the old signer is lost, the order of the roots depends on whether the switch has happened.
-        let is_expected = |roots: &str| {
-            blocks(roots).len() == blocks(expected).len()
-                && blocks(expected).iter().all(|it| roots.contains(it))
-        };
+        let is_expected = |roots: &str| blocks(roots) == blocks(expected);
         until(case, || {
             let wide = site.await_object(TRUST_BUNDLE)["spec"]["trustBundle"].take();
             [&site.bundle("shop"), &site.bundle("gatehouse"), text(&wide)].into_iter().all(is_expected)
+        });
+        until("the injected roots", || {
+            let hooks = site.get(&format!("{}/theirs", ca_injection::VALIDATING)).unwrap();
+            let injected = &hooks["webhooks"][0]["clientConfig"]["caBundle"];
+            injected.is_string() && blocks(&unbase64(injected)) == blocks(&expected.replace(&other.pem, ""))
         });
         let served = site.ca().get("/roots").unwrap();
         assert!(is_expected(&items(&served["crts"]).iter().map(text).collect::<String>()), "{case}");

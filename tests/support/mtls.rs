@@ -10,11 +10,15 @@ use super::{
 
 /// Both ends read their files anew for each connection. They take turns on two ports, so that the
 /// client never meets a listener that is about to close.
-fn each_connection(command: &str) -> String {
+///
+/// A listener reads its files before it waits, and they could expire if the client is slow to start. So the two first
+/// `meet` on a third port.
+fn each_connection(meet: &str, command: &str) -> String {
     let files =
         "-cert $g/site.crt -cert_chain $g/site.crt -key $g/site.key -CAfile $g/root.crt -verify_return_error";
     format!(
         "cd {CERTS}; tls() {{ g=$(readlink ..data); openssl \"$@\" {files} 2>&1; }}
+        until {meet} -e true 2>/dev/null; do sleep 0.2; done
         while true; do for port in 8443 8444; do {command}; done; done"
     )
 }
@@ -32,12 +36,14 @@ const CLIENT: &str = r#"
 
 /// Starts `server`, whose certificate must be for `server.NAMESPACE.svc`, and returns its address.
 pub fn serve(space: &Space<'_>, server: Value) -> String {
-    text(&space.run(&running(server, &each_connection(SERVER)))["status"]["podIP"]).into()
+    let script = each_connection("nc -l -p 8442", SERVER);
+    text(&space.run(&running(server, &script))["status"]["podIP"]).into()
 }
 
 /// Starts a client. A server takes only one.
 pub fn connect(space: &Space<'_>, client: Value, address: &str) {
-    let script = format!("SERVER={address} NAME=server.{}.svc; {}", space.name, each_connection(CLIENT));
+    let script = each_connection("nc $SERVER 8442", CLIENT);
+    let script = format!("SERVER={address} NAME=server.{}.svc; {script}", space.name);
     space.run(&running(client, &script));
 }
 

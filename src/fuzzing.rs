@@ -9,17 +9,20 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use crate::{
-    config::Config,
-    inject::{AgentImage, AuthorityUrls, BootstrapInputs, Injector},
-    pki::{Ca, Csr, Name},
-    policy::{
-        Rules,
-        names::NameContext,
+    ca::{
+        Ca,
         rotation::{Progress, Schedule},
     },
+    config::Config,
+    inject::{AgentImage, AuthorityUrls, BootstrapInputs, Injector},
+    pki::{Csr, Name},
+    policy::{Rules, names::NameContext},
     token::ProvisionerKey,
     webhook,
-    workload::{self, Pod, Workload},
+    workload::{
+        self,
+        pod::{Pod, Workload},
+    },
 };
 
 static STRICT: LazyLock<(Injector, Rules)> = LazyLock::new(|| {
@@ -34,7 +37,7 @@ fn image() -> AgentImage {
 /// The patch of a pod that is admitted.
 fn admit(pod: &Pod) -> Option<json_patch::Patch> {
     let (injector, rules) = &*STRICT;
-    let decision = workload::decide(pod, "shop", rules, &[], &injector.profile(Ok(()), false));
+    let decision = workload::pod::decide(pod, "shop", rules, &[], &injector.profile(Ok(()), false));
     let decision = decision.inspect_err(|denial| assert!(denial.message.len() < 64 << 10)).ok()??;
     assert!(decision.warnings().iter().all(|warning| warning.len() < 4 << 10));
     let authority = &AuthorityUrls { by_name: "https://ca".parse().unwrap(), by_address: None };

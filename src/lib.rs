@@ -11,6 +11,8 @@ mod operator;
 mod agent;
 mod authority;
 mod controller;
+mod live;
+mod rotation;
 mod status;
 mod webhook;
 
@@ -26,6 +28,7 @@ mod telemetry;
 
 // Decisions: no async, clock, files or client.
 mod apiserver_config;
+mod ca;
 mod config;
 mod files;
 mod inject;
@@ -33,6 +36,7 @@ mod policy;
 mod workload;
 
 // Primitives.
+mod object;
 mod pki;
 mod text;
 mod token;

@@ -12,7 +12,7 @@ use crate::{
         ADDITIONAL_ROOTS_KEY, ANNOTATIONS_FILE, AUTHORITY_IP_URL_KEY, AUTHORITY_URL_KEY, BUNDLE_KEY,
         STEP_CA_URL_KEY, TOKEN_KEY,
     },
-    workload::{POD_IPS, annotations},
+    workload::{annotations, pod::POD_IPS},
 };
 
 /// Where to ask for a certificate.

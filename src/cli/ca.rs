@@ -9,18 +9,17 @@ use tokio::time::{Instant, sleep};
 
 use super::{input, print, target::Target};
 use crate::{
-    cluster::{
-        ca_notes::{Note, Notes},
-        ca_store::CaStore,
-        consumers::Consumers,
-        installed::Installed,
-        namespaces, pods,
+    ca::{
+        Ca,
+        notes::{Note, Notes},
+        rotation::{self, LastingSecret, Schedule, Step},
     },
+    cluster::{consumers::Consumers, installed::Installed, namespaces, pods},
     config::{Config, IssuerConfig},
-    pki::{Ca, Cert, chain},
-    policy::rotation::{self, LastingSecret, Schedule, Step},
+    issuer::store::CaStore,
+    pki::{Cert, chain},
     text::message,
-    workload::{Pod, annotations},
+    workload::{annotations, pod::Pod},
 };
 
 const MAX_CHAIN: usize = 1 << 20;

@@ -13,7 +13,11 @@ use crate::{
     pki::Name,
     policy::{self, ClosedNamespace, Denial, Rules, names::service_names, pod_certificate::NoKubeletSupport},
     wellknown::Installation,
-    workload::{self, Pod, PodTemplate, Service, Workload, annotations},
+    workload::{
+        self, annotations,
+        pod::{Pod, PodTemplate, Workload},
+        secret::Service,
+    },
 };
 
 const EXAMPLES: &str = "\
@@ -157,14 +161,19 @@ fn mutate(
             .collect()));
     }
     let kubelet = if step_ca.is_some() { Err(NoKubeletSupport::NeedsCsr) } else { Ok(()) };
-    let decision =
-        match workload::decide(&pod, &namespace, rules, &[], &injector.profile(kubelet, step_ca.is_some())) {
-            Ok(Some(decision)) => decision,
-            Ok(None) => {
-                return Ok(Ok(workload::warnings_without_name(&pod).into_iter().chain(misplaced).collect()));
-            }
-            Err(denial) => return Ok(Err(denial)),
-        };
+    let decision = match workload::pod::decide(
+        &pod,
+        &namespace,
+        rules,
+        &[],
+        &injector.profile(kubelet, step_ca.is_some()),
+    ) {
+        Ok(Some(decision)) => decision,
+        Ok(None) => {
+            return Ok(Ok(workload::pod::warnings_without_name(&pod).into_iter().chain(misplaced).collect()));
+        }
+        Err(denial) => return Ok(Err(denial)),
+    };
     let token = decision.token_subject().map(|subject| TokenRef::new(subject, ""));
     let own = Installation { namespace: args.operator_namespace.clone(), name: args.service_name.clone() };
     let service = Name::Dns(own.host());

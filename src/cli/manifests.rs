@@ -6,9 +6,9 @@ use anyhow::{Context, Result};
 
 use super::{input, print, target::Target};
 use crate::{
-    cluster::ca_store::CaStore,
     config::{BaseUrl, yaml},
-    controller::supplied_tls,
+    issuer::store::CaStore,
+    live::supplied_tls,
     policy::webhooks::{ConfigurationId, WebhookSettings},
 };
 

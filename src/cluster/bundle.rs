@@ -11,7 +11,11 @@ use futures::{Stream, TryStreamExt};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{Client, api::ListParams};
 
-use super::{Result, fields, listed, namespaces, shape::digest};
+use super::{
+    Result,
+    api::{fields, shape::digest},
+    listed, namespaces,
+};
 use crate::{
     pki::{Cert, sha256_hex},
     wellknown::{ADDITIONAL_ROOTS_KEY, BUNDLE_CONFIG_MAP, BUNDLE_KEY, PEM_KEYS},

@@ -15,7 +15,11 @@ use kube::{
 };
 use serde_json::Value;
 
-use super::{Kind, Result, fields, found, listed, raw::send};
+use super::{
+    Kind, Result,
+    api::{fields, raw::send},
+    found, listed,
+};
 use crate::{
     pki::Cert,
     policy::{

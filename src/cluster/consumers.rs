@@ -8,12 +8,15 @@ use k8s_openapi::api::core::v1::Secret;
 use kube::{Client, ResourceExt, api::ListParams};
 
 use super::{
-    Result, ca_bundles, certificate_apis::CertificateApis, fields, listed, namespaces, service_secrets,
+    Result, api::fields, ca_bundles, certificate_apis::CertificateApis, listed, namespaces, service_secrets,
 };
 use crate::{
+    ca::{
+        Ca,
+        rotation::{Holdup, LastingSecret},
+    },
     config::Config,
-    pki::{Ca, Cert},
-    policy::rotation::{Holdup, LastingSecret},
+    pki::Cert,
     workload::secret,
 };
 

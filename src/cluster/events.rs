@@ -23,7 +23,7 @@ use kube::{
 use parking_lot::Mutex;
 use tracing::{debug, info, warn};
 
-use super::{Error, Result, fields, listed};
+use super::{Error, Result, api::fields, listed};
 use crate::{
     pki::{Cert, PodRef, sha256_hex},
     text::quote,

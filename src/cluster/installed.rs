@@ -3,9 +3,9 @@
 use k8s_openapi::api::{coordination::v1::Lease, core::v1::ConfigMap};
 use kube::{Api, Client};
 
-use super::ca_store::CaStore;
 use crate::{
     config::{self, Config},
+    issuer::store::CaStore,
     wellknown::Installation,
 };
 

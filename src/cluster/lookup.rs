@@ -7,7 +7,7 @@ use kube::{
     core::ObjectMeta,
 };
 
-use super::{Error, Result, fields::IDENTITY, found};
+use super::{Error, Result, api::fields::IDENTITY, found};
 use crate::config::GroupResource;
 
 /// Up to `limit` objects, metadata only. A kind that is not installed has none.

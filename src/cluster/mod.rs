@@ -1,31 +1,25 @@
 //! The API server: clients with deadlines, and the reads and writes that several services share.
 
+pub mod api;
 pub mod bundle;
 pub mod ca_bundles;
-pub mod ca_notes;
-pub mod ca_store;
 pub mod certificate_apis;
-mod client;
 pub mod configurations;
 pub mod consumers;
 pub mod events;
-pub mod fields;
 pub mod installed;
 pub mod lease;
 pub mod lookup;
 pub mod namespaces;
-pub mod patch;
 pub mod pod_certificate_requests;
 pub mod pods;
-mod raw;
 pub mod service_secrets;
 pub mod services;
-mod shape;
 pub mod signing_keys;
 
 use std::{fmt::Debug, time::Duration};
 
-pub use client::{connect, connect_for_lists};
+pub use api::client::{connect, connect_for_lists};
 use futures::{Stream, TryStreamExt, stream};
 use kube::{
     Api, Resource,

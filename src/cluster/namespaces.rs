@@ -10,7 +10,7 @@ use kube::{
     core::{ObjectMeta, PartialObjectMeta},
 };
 
-use super::{Result, fields, listed};
+use super::{Result, api::fields, listed};
 use crate::{
     policy::{self, ClosedNamespace, value_of},
     wellknown::{ENABLED_LABEL, ENABLED_SELECTOR},

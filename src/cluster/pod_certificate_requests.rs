@@ -15,7 +15,10 @@ use kube::{
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{Result, fields};
+use super::{
+    Result,
+    api::{fields, patch},
+};
 use crate::{pki::Cert, policy::pod_certificate};
 
 pub type PodCertificateRequest = Object<Spec, Status>;
@@ -112,7 +115,7 @@ pub async fn answer(
         namespace,
         kind,
     );
-    match api.patch_status(name, &super::patch::params(), &patch).await.map_err(super::Error::from) {
+    match api.patch_status(name, &patch::params(), &patch).await.map_err(super::Error::from) {
         Err(error) if error.is_conflict() || error.is_not_found() => Ok(false),
         written => written.map(|_| true),
     }

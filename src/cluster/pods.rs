@@ -10,8 +10,12 @@ use kube::{
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::{Value, json};
 
-use super::{PAGE_SIZE, Result, found, patch, raw::send};
-use crate::{pki::PodRef, workload::Pod};
+use super::{
+    PAGE_SIZE, Result,
+    api::{patch, raw::send},
+    found,
+};
+use crate::{pki::PodRef, workload::pod::Pod};
 
 #[derive(Deserialize)]
 struct Page {

@@ -10,13 +10,17 @@ use kube::{
     core::{NamespaceResourceScope, ObjectMeta, PartialObjectMeta, Request},
 };
 
-use super::{Kind, Result, fields, found, listed, shape::Shape};
+use super::{
+    Kind, Result,
+    api::{fields, shape::Shape},
+    found, listed,
+};
 use crate::{
     policy::annotation,
     wellknown::{RENEWED, SERVICE_SECRET_LABEL, is_dns_label},
     workload::{
-        Service, annotations,
-        secret::{self, Holder},
+        annotations,
+        secret::{self, Holder, Service},
     },
 };
 

@@ -7,7 +7,7 @@ use k8s_openapi::api::{core::v1::Service, discovery::v1::EndpointSlice};
 use kube::{Api, Client};
 use kube_runtime::watcher::{self, watch_object};
 
-use super::{Result, fields};
+use super::{Result, api::fields};
 use crate::wellknown::Installation;
 
 const API_SERVER: &str = "kubernetes";

@@ -9,12 +9,21 @@ use tokio_stream::wrappers::WatchStream;
 use tracing::info;
 
 use super::{
-    in_pages, logged,
-    queue::{self, Index, Key, Next},
+    queue::{self, Next},
     write_limit::{TooManyWrites, WriteLimit},
 };
 use crate::{
-    cluster::{self, Kind, Retry, Retryable, ca_bundles, events::Events, fields, patch},
+    cluster::{
+        self, Kind, Retry, Retryable,
+        api::{
+            fields,
+            index::{Index, Key},
+            patch,
+            watch::{in_pages, logged},
+        },
+        ca_bundles,
+        events::Events,
+    },
     issuer::LiveIssuer,
     policy::annotation,
     workload::annotations::INJECT_CA,

@@ -11,9 +11,14 @@ use kube_runtime::watcher::watch_object;
 use serde_json::json;
 use tokio_stream::wrappers::WatchStream;
 
-use super::{backoff::Backoff, logged, write_limit::WriteLimit};
+use super::write_limit::WriteLimit;
 use crate::{
-    cluster::{self, certificate_apis::trust_anchors, events::Events},
+    cluster::{
+        self,
+        api::{backoff::Backoff, watch::logged},
+        certificate_apis::trust_anchors,
+        events::Events,
+    },
     issuer::LiveIssuer,
     wellknown::{CLUSTER_TRUST_BUNDLE, FIELD_MANAGER, SIGNER},
 };

@@ -12,9 +12,16 @@ use kube::{
 };
 use kube_runtime::watcher::{self, Event};
 
-use super::{in_pages, logged};
 use crate::{
-    cluster::{Kind, events::Events, fields, service_secrets},
+    cluster::{
+        Kind,
+        api::{
+            fields,
+            watch::{in_pages, logged},
+        },
+        events::Events,
+        service_secrets,
+    },
     telemetry::metrics::Counts,
     wellknown::RECORDED_LABEL,
     workload::record::{CertificateRecord, State},

@@ -26,16 +26,17 @@ use tokio::sync::watch;
 use tokio_stream::wrappers::WatchStream;
 use tracing::{info, warn};
 
-use super::{
-    backoff::Backoff,
-    in_pages, logged,
-    queue::{self, Index, Key, Next},
-};
+use super::queue::{self, Next};
 use crate::{
     cluster::{
         self,
+        api::{
+            backoff::Backoff,
+            fields,
+            index::{Index, Key},
+            watch::{in_pages, logged},
+        },
         events::Events,
-        fields,
         pod_certificate_requests::{self, PodCertificateRequest, Status},
     },
     issuance::{

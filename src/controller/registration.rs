@@ -16,9 +16,14 @@ use kube_runtime::watcher;
 use tokio::sync::watch;
 use tracing::warn;
 
-use super::{backoff::Backoff, logged};
 use crate::{
-    cluster::{self, Retry, Retryable, configurations::ConfigurationApi, events::Events, lease},
+    cluster::{
+        self, Retry, Retryable,
+        api::{backoff::Backoff, watch::logged},
+        configurations::ConfigurationApi,
+        events::Events,
+        lease,
+    },
     config::yaml,
     pki::Cert,
     policy::{

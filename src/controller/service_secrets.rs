@@ -17,15 +17,19 @@ use kube_runtime::{WatchStreamExt, watcher};
 use tokio_stream::wrappers::WatchStream;
 
 use super::{
-    in_pages, logged,
-    queue::{self, Index, Key, Next},
+    queue::{self, Next},
     write_limit::{TooManyWrites, WriteLimit},
 };
 use crate::{
     cluster::{
         self, Retry, Retryable,
+        api::{
+            fields,
+            index::{Index, Key},
+            patch,
+            watch::{in_pages, logged},
+        },
         events::Events,
-        fields, patch,
         service_secrets::{self, NameTaken},
     },
     files,
@@ -36,8 +40,8 @@ use crate::{
     text::cut,
     wellknown::{ENABLED_SELECTOR, is_dns_label},
     workload::{
-        Service, annotations,
-        secret::{self, Credentials, Holder, Trust},
+        annotations,
+        secret::{self, Credentials, Holder, Service, Trust},
     },
 };
 

@@ -14,12 +14,16 @@ use kube::{
 use kube_runtime::watcher;
 use tracing::{debug, warn};
 
-use super::{
-    in_pages, logged,
-    queue::{self, Index, Key, Next},
-};
+use super::queue::{self, Next};
 use crate::{
-    cluster::{self, fields},
+    cluster::{
+        self,
+        api::{
+            fields,
+            index::{Index, Key},
+            watch::{in_pages, logged},
+        },
+    },
     policy::{annotation, value_of},
     telemetry::metrics,
     wellknown::{TOKEN_EXPIRY_ANNOTATION, TOKEN_ID_LABEL, TOKEN_LABEL},

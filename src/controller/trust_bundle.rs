@@ -27,22 +27,25 @@ use tokio_stream::wrappers::WatchStream;
 use tracing::info;
 
 use super::{
-    in_pages, logged,
-    queue::{self, Index, Key, Next},
+    queue::{self, Next},
     write_limit::{TooManyWrites, WriteLimit},
 };
 use crate::{
+    ca::rotation::Holdup,
     cluster::{
         self,
+        api::{
+            fields,
+            index::{Index, Key},
+            watch::{in_pages, logged},
+        },
         bundle::{self, Bundle},
         events::Events,
-        fields,
     },
     config::BaseUrl,
     inject::AuthorityUrls,
     issuer::LiveIssuer,
     pki::Cert,
-    policy::rotation::Holdup,
     telemetry::metrics::Counts,
     wellknown::{
         ADDITIONAL_ROOTS_KEY, AUTHORITY_IP_URL_KEY, AUTHORITY_URL_KEY, BUNDLE_CONFIG_MAP, BUNDLE_KEY,

@@ -12,7 +12,7 @@ use crate::{
     config::{delivery::word, duration},
     files,
     wellknown::{CERTS_DIR, ENROLLMENT_DIR, SERVICE_ACCOUNT_DIR, TOKEN_KEY, env},
-    workload::{AgentEnrollment, Decision, agent_user, pod::Resources},
+    workload::pod::{AgentEnrollment, Decision, agent_user, object::Resources},
 };
 
 const BINARY: &str = "/gatehouse";

@@ -23,7 +23,10 @@ use crate::{
     pki::{Subject, sha256_hex},
     policy::{Denial, pod_certificate::NoKubeletSupport},
     wellknown::{TOKEN_ID_LABEL, env},
-    workload::{AgentEnrollment, AgentKind, Decision, Delivery, InjectionProfile, annotations, pod},
+    workload::{
+        annotations,
+        pod::{AgentEnrollment, AgentKind, Decision, Delivery, InjectionProfile, object},
+    },
 };
 
 const ENROLLMENT_VOLUME: &str = "gatehouse-enrolment";
@@ -221,7 +224,8 @@ impl Injection<'_> {
         ] {
             for (index, container) in containers.iter().enumerate() {
                 // On a second pass, the agent is among the containers.
-                let has_it = |mount: &pod::Mount| Some(mount.name.as_str()) == self.decision.existing_volume;
+                let has_it =
+                    |mount: &object::Mount| Some(mount.name.as_str()) == self.decision.existing_volume;
                 let is_free = container.mounts().all(|mount| !has_it(mount) && !mount.is_at(folder));
                 if is_free && self.decision.options.mounts_into(&container.name) {
                     patch.extend(

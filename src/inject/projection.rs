@@ -6,7 +6,7 @@ use crate::{
     config::delivery::Format,
     files,
     wellknown::{BUNDLE_CONFIG_MAP, BUNDLE_KEY, SIGNER},
-    workload::{Options, Projection},
+    workload::pod::{Options, Projection},
 };
 
 /// As JSON, since the types of the oldest Kubernetes that we build for have no `podCertificate`.

@@ -7,7 +7,7 @@ use crate::{
     policy::{Denial, Rules},
     properties::seeded,
     wellknown::{CERTS_DIR, env},
-    workload::{self, Identity},
+    workload::{self, pod::Identity},
 };
 
 const AUTOCERT: &str = include_str!("../../examples/autocert-config.yaml");
@@ -19,8 +19,8 @@ struct Webhook {
 }
 
 impl Webhook {
-    fn decide<'a>(&'a self, pod: &'a pod::Pod) -> Result<Option<Decision<'a>>, Denial> {
-        workload::decide(
+    fn decide<'a>(&'a self, pod: &'a object::Pod) -> Result<Option<Decision<'a>>, Denial> {
+        workload::pod::decide(
             pod,
             "shop",
             &self.rules,

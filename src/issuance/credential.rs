@@ -19,7 +19,7 @@ use super::{
     throttle::{NamespaceShares, RateLimit, RejectedCredentials},
 };
 use crate::{
-    cluster::{fields, found, pods, signing_keys::SigningKeys},
+    cluster::{api::fields, found, pods, signing_keys::SigningKeys},
     issuer::{self, Issuer},
     pki::{Cert, PodRef},
     text::cut,
@@ -28,7 +28,7 @@ use crate::{
         service_account::{BadServiceAccountToken, Signature},
     },
     wellknown::{AUDIENCE, TOKEN_ID_LABEL, is_dns_label, is_object_name},
-    workload::Pod,
+    workload::pod::Pod,
 };
 
 /// For each replica, on credentials that turn out to be bad.

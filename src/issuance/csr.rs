@@ -13,7 +13,7 @@ use kube::{Api, Client, api::PostParams};
 
 use super::{Approved, AuditRecord, Error, ErrorKind, Issuance, Requester};
 use crate::{
-    cluster::{fields, namespaces},
+    cluster::{api::fields, namespaces},
     issuer::{Issuer, SubjectKey},
     pki::Csr,
     policy::{

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::{cluster, issuer, workload::narrow};
+use crate::{cluster, issuer, object::narrow};
 
 #[derive(Debug, thiserror::Error)]
 #[error("{source}")]

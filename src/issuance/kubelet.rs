@@ -16,7 +16,10 @@ use crate::{
     },
     text::quote,
     wellknown::{SIGNER, is_object_name},
-    workload::{Identity, Pod, annotations},
+    workload::{
+        annotations,
+        pod::{Identity, Pod},
+    },
 };
 
 const DEFAULT_MAX_EXPIRATION: u64 = 86400;

@@ -16,7 +16,10 @@ use crate::{
     issuer::{Issuer, SubjectKey},
     pki::{self, CertificateSpec, Csr, PodRef, Usage},
     policy::Rules,
-    workload::{Identity, Pod, annotations},
+    workload::{
+        annotations,
+        pod::{Identity, Pod},
+    },
 };
 
 pub struct PodRequest<'a> {

@@ -17,7 +17,8 @@ use crate::{
     text::cut,
     wellknown::RECORDED_LABEL,
     workload::{
-        Pod, annotations,
+        annotations,
+        pod::Pod,
         record::{CertificateRecord, Failure, Issued},
     },
 };

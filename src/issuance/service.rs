@@ -7,7 +7,10 @@ use crate::{
     cluster::namespaces,
     issuer::{Issuer, SubjectKey},
     pki::{self, Cert, CertificateSpec, Csr, PrivateKey, Usage},
-    workload::{SecretCertificate, Service, annotations},
+    workload::{
+        annotations,
+        secret::{SecretCertificate, Service},
+    },
 };
 
 pub struct ServiceRequest<'a> {

@@ -11,6 +11,7 @@
 mod roots;
 mod signer;
 pub mod step_ca;
+pub mod store;
 mod tokens;
 pub mod vault;
 
@@ -23,7 +24,8 @@ use tokio::sync::watch;
 
 use self::step_ca::StepCa;
 use crate::{
-    pki::{self, Ca, Cert},
+    ca::Ca,
+    pki::{self, Cert},
     token::{self, TokenKeys},
 };
 

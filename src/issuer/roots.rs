@@ -1,6 +1,6 @@
 //! The roots that an issuer has everyone trust.
 
-use crate::pki::{Ca, Cert};
+use crate::{ca::Ca, pki::Cert};
 
 #[derive(Clone)]
 pub struct Roots {

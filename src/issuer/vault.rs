@@ -7,9 +7,10 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use crate::{
+    ca::{HeldKey, KeySource},
     config::{VaultConfig, duration},
     https::client::{self, Client},
-    pki::{self, Cert, Csr, HeldKey, KeySource, KeyType, Name, PrivateKey, chain},
+    pki::{self, Cert, Csr, KeyType, Name, PrivateKey, chain},
     text::cut,
 };
 

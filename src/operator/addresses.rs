@@ -10,9 +10,11 @@ use tracing::{info, warn};
 
 use super::{Context, Tasks, retry_until_ok};
 use crate::{
-    cluster::services::{self, ClusterAddresses},
+    cluster::{
+        api::{backoff::Backoff, watch::logged},
+        services::{self, ClusterAddresses},
+    },
     config::{BaseUrl, Config},
-    controller::{backoff::Backoff, logged},
     inject::AuthorityUrls,
     issuer::{Issuer, LiveIssuer},
     pki::{Name, Subject},

@@ -3,12 +3,15 @@
 use std::rc::Rc;
 
 use crate::{
-    cluster::{Result, consumers::Consumers},
-    controller::{
-        ca_rotation::Audience, discovery::LiveApis, registration::Registrar, trust_bundle::Publisher,
+    ca::{
+        Ca,
+        rotation::{Holdup, LastingSecret},
     },
-    pki::{Ca, Cert},
-    policy::rotation::{Holdup, LastingSecret},
+    cluster::{Result, consumers::Consumers},
+    controller::{registration::Registrar, trust_bundle::Publisher},
+    live::discovery::LiveApis,
+    pki::Cert,
+    rotation::leader::Audience,
 };
 
 pub struct Workloads {

@@ -7,8 +7,9 @@ use kube::Client;
 
 use super::Flags;
 use crate::{
-    cluster::{self, ca_store::CaStore, events::Events},
+    cluster::{self, events::Events},
     config::{Config, dns_label},
+    issuer::store::CaStore,
     wellknown::Installation,
 };
 

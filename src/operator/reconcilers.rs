@@ -16,10 +16,12 @@ use super::{
 use crate::{
     cluster::consumers::Consumers,
     controller::{
-        ca_injection, cluster_trust_bundle, csr, discovery, expiry, registration::Registrar, service_secrets,
-        sources::Proposer, token_gc, trust_bundle::Publisher, write_limit::WriteLimit,
+        ca_injection, cluster_trust_bundle, csr, expiry, registration::Registrar, service_secrets, token_gc,
+        trust_bundle::Publisher, write_limit::WriteLimit,
     },
+    live::discovery,
     policy::webhooks::WebhookSettings,
+    rotation::sources::Proposer,
 };
 
 /// `None` if the webhooks are registered by hand.

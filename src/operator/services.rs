@@ -21,16 +21,17 @@ use crate::{
     authority::{self, Authority},
     cluster::{self, certificate_apis::CertificateApis, signing_keys::SigningKeys},
     config::Enrollment,
-    controller::{
-        discovery::{self, LiveApis},
-        limit_ranges, pod_certificates,
-    },
+    controller::pod_certificates,
     https::{
         body::Bodies,
         server::{Lifecycle, Listener},
     },
     inject::{AgentImage, Injector},
     issuance::{Issuance, credential::Authenticator},
+    live::{
+        discovery::{self, LiveApis},
+        limit_ranges,
+    },
     webhook::{self, Webhooks},
 };
 

@@ -9,21 +9,16 @@ use tracing::warn;
 
 use super::{Context, Tasks, addresses::Addresses, retry_until_ok};
 use crate::{
+    ca::{CaSigner, rotation::Schedule},
     config::IssuerConfig,
-    controller::{
-        additional_roots::AdditionalRoots,
-        ca_in_use::Evidence,
-        ca_rotation::Rotator,
-        ca_source::CaSource,
-        listener_cert::ListenerRenewer,
-        live_issuer,
-        sources::Source,
-        supplied_tls::{self, ServingFiles},
-    },
     https::tls::ServerTls,
     issuer::LiveIssuer,
-    pki::{CaSigner, Cert},
-    policy::rotation::Schedule,
+    live::supplied_tls::{self, ServingFiles},
+    pki::Cert,
+    rotation::{
+        additional_roots::AdditionalRoots, follow, in_use::Evidence, leader::Rotator,
+        listener_cert::ListenerRenewer, open::CaSource, sources::Source,
+    },
     telemetry::metrics,
 };
 
@@ -156,7 +151,7 @@ async fn follow(
     tasks: &mut Tasks,
 ) -> Result<Rotator> {
     let loaded = retry_until_ok(context, async || source.open(configured.as_ref()).await).await?;
-    let live = live_issuer::first(&loaded.ca.borrow())?;
+    let live = follow::first(&loaded.ca.borrow())?;
     let rotator = Rotator {
         store: source.store.clone(),
         schedule: source.schedule,
@@ -165,7 +160,7 @@ async fn follow(
         issuer: live.subscribe(),
         events: context.events.clone(),
     };
-    tasks.spawn(issuer_task, live_issuer::follow(loaded.ca.subscribe(), live, context.events.clone()));
+    tasks.spawn(issuer_task, follow::follow(loaded.ca.subscribe(), live, context.events.clone()));
     tasks.spawn(secret_task, async move { source.follow(&loaded).await });
     Ok(rotator)
 }

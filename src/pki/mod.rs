@@ -1,6 +1,5 @@
 //! Keys, certificates and the CAs that sign them. Time is always passed in.
 
-mod ca;
 mod cert;
 pub mod chain;
 mod constraints;
@@ -10,18 +9,16 @@ mod key;
 mod leaf_signer;
 mod name;
 mod signer;
-mod stored_ca;
 mod verify;
 
-pub use ca::{Ca, CaKeyPair, CaSigner, HeldKey, KeySource, Next, Retiring, StepCaAccess};
 pub use cert::{BACKDATE, Cert, PodRef};
 pub use constraints::{NameConstraints, OutsideConstraints};
 pub use csr::Csr;
 pub use error::{BadCa, BadLayout, Error};
 pub use key::{KeyType, PrivateKey, PublicKey};
 pub use name::{InvalidName, MAX_COMMON_NAME, MAX_SANS, Name, NotAnSvid, Subject};
-pub use signer::{CertificateSpec, SigningCa, Usage};
-pub use stored_ca::UNUSED_PREFIX;
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error as _};
+pub use signer::{CaKeyPair, CertificateSpec, SigningCa, Usage};
 pub use verify::{MAX_INTERMEDIATES, verify_chain};
 
 /// The contents of each PEM block whose label ends in `label`, whatever editor saved the file.
@@ -43,3 +40,21 @@ fn pem_encode(label: &str, der: &[u8]) -> String {
 pub fn sha256_hex(bytes: &[u8]) -> String {
     hex::encode(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, bytes))
 }
+
+macro_rules! serde_as_pem {
+    ($type:ty) => {
+        impl Serialize for $type {
+            fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+                to.serialize_str(&self.to_pem())
+            }
+        }
+
+        impl<'de> Deserialize<'de> for $type {
+            fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+                Self::from_pem(String::deserialize(from)?.as_bytes()).map_err(D::Error::custom)
+            }
+        }
+    };
+}
+serde_as_pem!(Cert);
+serde_as_pem!(PrivateKey);

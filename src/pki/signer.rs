@@ -7,11 +7,12 @@ use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
     KeyUsagePurpose, SerialNumber,
 };
+use serde::{Deserialize, Serialize};
 use time::OffsetDateTime;
 
 use super::{
-    BadCa, CaKeyPair, Cert, Error, KeyType, MAX_COMMON_NAME, Name, NameConstraints, PodRef, PrivateKey,
-    PublicKey, Subject, cert::BACKDATE, leaf_signer::LeafSigner, verify_chain,
+    BadCa, Cert, Error, KeyType, MAX_COMMON_NAME, Name, NameConstraints, PodRef, PrivateKey, PublicKey,
+    Subject, cert::BACKDATE, leaf_signer::LeafSigner, verify_chain,
 };
 
 /// A CA that is known to make certificates that verify against `roots`.
@@ -23,6 +24,13 @@ pub struct SigningCa {
     chain: Vec<Cert>,
     /// The root of `chain` first, then any other that is trusted.
     roots: Vec<Cert>,
+}
+
+/// A certificate with its key.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CaKeyPair {
+    pub cert: Cert,
+    pub key: PrivateKey,
 }
 
 /// Everything that goes into a leaf besides its key. Whoever builds one has checked it against the policy.

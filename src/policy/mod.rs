@@ -8,7 +8,6 @@ pub mod names;
 pub mod namespace;
 pub mod pod_certificate;
 pub mod registration;
-pub mod rotation;
 pub mod webhooks;
 
 use std::collections::BTreeMap;

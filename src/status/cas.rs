@@ -4,20 +4,21 @@ use jiff::Timestamp;
 
 use super::{Error, Finding, Outcome, Report};
 use crate::{
-    cluster::{
-        ca_notes::{Note, Notes},
-        ca_store::{self, CaStore},
-        installed::Installed,
+    ca::{
+        Ca, CaSigner,
+        notes::{Note, Notes},
+        rotation,
     },
-    pki::{Ca, CaSigner, Cert},
-    policy::rotation,
+    cluster::installed::Installed,
+    issuer::store::{self, CaStore},
+    pki::Cert,
 };
 
 /// Returns the root that signs.
 pub async fn check_serving(installed: &Installed, report: &mut Report) -> Option<Cert> {
     let store = installed.ca_store(installed.installation.serving_ca_secret());
     let loaded = load(&store).await;
-    if let Err(Error::Ca(ca_store::Error::Damaged { secret, source })) = loaded {
+    if let Err(Error::Ca(store::Error::Damaged { secret, source })) = loaded {
         let why = format!("{secret} is damaged: {source}. It needs no backup: the operator writes it again");
         report.add("serving CA", Outcome::Failed.with(why));
         return None;

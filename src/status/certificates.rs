@@ -11,7 +11,8 @@ use crate::{
     cluster::{self, bundle::Bundle, events, pods, service_secrets},
     pki::Cert,
     workload::{
-        Pod, annotations,
+        annotations,
+        pod::Pod,
         record::{CertificateRecord, Failure, State},
     },
 };

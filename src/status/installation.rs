@@ -6,12 +6,12 @@ use jiff::Timestamp;
 
 use super::{Error, Finding, Outcome, Report, authority, cas, dry_run, kubelets, replicas::Replicas, trust};
 use crate::{
+    ca::Ca,
     cluster::{
         certificate_apis::CertificateApis, configurations::ConfigurationApi, installed::Installed, lease,
         namespaces,
     },
     config::{Config, Enrollment},
-    pki::Ca,
     policy::{
         registration,
         webhooks::{ConfigurationId, WebhookSettings},

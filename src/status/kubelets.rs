@@ -11,7 +11,7 @@ use crate::{
     config::{Config, Enrollment},
     policy::pod_certificate,
     text::summarize,
-    workload::Pod,
+    workload::pod::Pod,
 };
 
 const GATE: &str = "PodCertificateRequest";

@@ -15,8 +15,9 @@ use std::fmt::Display;
 use serde::Serialize;
 
 use crate::{
-    cluster::{self, ca_store, installed::ConfigError},
+    cluster::{self, installed::ConfigError},
     config::yaml,
+    issuer::store,
 };
 
 #[derive(Default)]
@@ -47,7 +48,7 @@ pub enum Error {
     #[error(transparent)]
     Api(#[from] cluster::Error),
     #[error(transparent)]
-    Ca(#[from] ca_store::Error),
+    Ca(#[from] store::Error),
     #[error(transparent)]
     Config(#[from] ConfigError),
     #[error(transparent)]
@@ -70,7 +71,7 @@ impl From<kube::Error> for Error {
 
 impl Error {
     fn is_forbidden(&self) -> bool {
-        matches!(self, Self::Api(error) | Self::Ca(ca_store::Error::Api(error)) | Self::Config(ConfigError::Api(error)) if error.code() == Some(403))
+        matches!(self, Self::Api(error) | Self::Ca(store::Error::Api(error)) | Self::Config(ConfigError::Api(error)) if error.code() == Some(403))
     }
 }
 

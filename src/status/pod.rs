@@ -15,7 +15,8 @@ use crate::{
     config::duration,
     policy::{Rules, names::service_names},
     workload::{
-        Identity, Pod, annotations,
+        annotations, metadata,
+        pod::{Identity, Pod},
         record::{CertificateRecord, State},
     },
 };
@@ -29,7 +30,7 @@ pub async fn explain(installed: &Installed, namespace: &str, name: &str) -> Resu
     report.add("namespace", check_namespace(installed, namespace).await);
     let mut lifetime = None;
     report.add("name policy", check_names(installed, &pod, namespace, &mut lifetime).await);
-    annotations::misspelled(&pod.metadata)
+    metadata::misspelled(&pod.metadata)
         .for_each(|warning| report.add("annotations", Outcome::Warning.with(warning)));
     let delivery = Delivery::of(&pod);
     if delivery == Delivery::NotInjected && pod.injected_volume().is_none() {

@@ -9,6 +9,7 @@ use super::{
     certificates::{self, Holder},
 };
 use crate::{
+    ca::{Ca, rotation::Holdup},
     cluster::{
         bundle::{self, Bundle},
         certificate_apis::CertificateApis,
@@ -16,8 +17,7 @@ use crate::{
         installed::Installed,
     },
     config::{Config, Trust},
-    pki::{Ca, Cert},
-    policy::rotation::Holdup,
+    pki::Cert,
     text::summarize,
     workload::record::State,
 };

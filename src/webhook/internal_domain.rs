@@ -8,7 +8,7 @@ use super::{
     review::{Allowed, Operation, Request, Verdict},
 };
 use crate::{
-    cluster::{self, lookup},
+    cluster::{self, api::fields, lookup},
     policy::{
         Denial,
         internal_domain::{self, Change, Scope},
@@ -77,10 +77,8 @@ async fn first_secret(
     request: &Request<'_>,
     params: ListParams,
 ) -> Result<Option<String>, Denial> {
-    let list = cluster::fields::IDENTITY
-        .within::<Secret>(&webhooks.client, &request.namespace)
-        .list_metadata(&params)
-        .await;
+    let list =
+        fields::IDENTITY.within::<Secret>(&webhooks.client, &request.namespace).list_metadata(&params).await;
     let list = list.map_err(|error| {
         Denial::undecided(format!("can't look up Secrets: {}", cluster::Error::from(error)))
     })?;

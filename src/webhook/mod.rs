@@ -29,7 +29,10 @@ use crate::{
     issuer::LiveIssuer,
     policy::{Denial, pod_certificate},
     wellknown::route,
-    workload::{self, Decision, LimitRanges, Pod},
+    workload::{
+        self,
+        pod::{Decision, LimitRanges, Pod},
+    },
 };
 
 pub struct Webhooks {
@@ -58,7 +61,7 @@ impl Webhooks {
             .borrow()
             .kubelet_support(signer.needs_csr())
             .and_then(|()| pod_certificate::check_ca(signer.not_after(), Timestamp::now()));
-        workload::decide(
+        workload::pod::decide(
             pod,
             namespace,
             &self.rules.borrow(),

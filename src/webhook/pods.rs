@@ -18,7 +18,7 @@ use crate::{
     policy::{self, ClosedNamespace, Denial},
     token::{Claims, SecretRef},
     wellknown::{TOKEN_EXPIRY_ANNOTATION, TOKEN_ID_LABEL, TOKEN_KEY, TOKEN_LABEL},
-    workload::{Delivery, Pod},
+    workload::pod::{Delivery, Pod},
 };
 
 pub async fn admit(webhooks: &Webhooks, request: &Request<'_>) -> Verdict {

@@ -16,11 +16,11 @@ use tracing::{debug, info, warn};
 use super::{Webhooks, response::encode};
 use crate::{
     https::{body::SizeClass, server::client_certificate},
+    object::narrow,
     policy::Denial,
     telemetry::metrics,
     text::{cut, message},
     wellknown::is_dns_label,
-    workload::narrow,
 };
 
 /// An update carries two objects of up to 3 MiB each.
@@ -249,7 +249,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::workload::Pod;
+    use crate::workload::pod::Pod;
 
     const REVIEW: &str = r#"{"request": {"uid": "1", "kind": {"kind": "Pod"}, "namespace": "shop", "operation": "CREATE",
         "object": {"metadata": {"name": "a"}, "spec": {"containers": [{"name": "app"}]}}}}"#;

@@ -4,8 +4,8 @@ use k8s_openapi::api::core::v1::Secret;
 
 use super::{Webhooks, review::Request};
 use crate::{
-    cluster::{self, fields, namespaces, service_secrets},
-    workload::Service,
+    cluster::{self, api::fields, namespaces, service_secrets},
+    workload::secret::Service,
 };
 
 pub async fn warnings(webhooks: &Webhooks, request: &Request<'_>) -> Vec<String> {

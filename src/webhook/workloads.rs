@@ -9,7 +9,10 @@ use crate::{
     cluster::namespaces,
     policy::ClosedNamespace,
     text::message,
-    workload::{self, Pod, PodTemplate, Workload, annotations},
+    workload::{
+        self, metadata,
+        pod::{Pod, PodTemplate, Workload},
+    },
 };
 
 /// Never denies, not even an object that it can't read.
@@ -39,8 +42,8 @@ fn check(webhooks: &Webhooks, request: &Request<'_>) -> Option<(Vec<String>, boo
     };
     let mut warnings = match webhooks.decide(&pod, &request.namespace) {
         Ok(Some(decision)) => decision.warnings(),
-        Ok(None) => workload::warnings_without_name(&pod),
-        Err(denial) => annotations::misspelled(&pod.metadata)
+        Ok(None) => workload::pod::warnings_without_name(&pod),
+        Err(denial) => metadata::misspelled(&pod.metadata)
             .chain([format!("Gatehouse will refuse the pods: {}", message(&denial))])
             .collect(),
     };

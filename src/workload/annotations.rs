@@ -1,12 +1,4 @@
-//! The annotations, and a reader that gathers what is wrong with them.
-
-use std::fmt::Display;
-
-use super::pod::Metadata;
-use crate::{
-    policy::Denial,
-    text::{quote, summarize},
-};
+//! The annotations.
 
 pub const PREFIXES: [&str; 2] = ["autocert.step.sm/", "gatehouse.dev/"];
 
@@ -95,80 +87,6 @@ pub const ALL: [&str; 30] = [
     SECRET,
     INJECT_CA,
 ];
-
-pub struct Reader<'a> {
-    metadata: &'a Metadata,
-    problems: Vec<String>,
-}
-
-impl<'a> Reader<'a> {
-    pub fn new(metadata: &'a Metadata) -> Self {
-        Self { metadata, problems: Vec::new() }
-    }
-
-    /// `None` when the annotation is absent, empty or bad.
-    pub fn parse<T, E: Display>(
-        &mut self,
-        key: &str,
-        parse: impl FnOnce(&'a str) -> Result<T, E>,
-    ) -> Option<T> {
-        parse(self.metadata.annotation(key)?).map_err(|why| self.reject(key, why)).ok()
-    }
-
-    pub fn has(&self, key: &str) -> bool {
-        self.metadata.annotation(key).is_some()
-    }
-
-    pub fn flag(&mut self, key: &str) -> bool {
-        self.parse(key, |text| text.to_ascii_lowercase().parse().map_err(|_| "write `true` or `false`"))
-            .unwrap_or(false)
-    }
-
-    pub fn list(&self, key: &str) -> impl Iterator<Item = &'a str> + use<'a> {
-        self.metadata
-            .annotation(key)
-            .unwrap_or_default()
-            .split(',')
-            .map(str::trim)
-            .filter(|item| !item.is_empty())
-    }
-
-    pub fn reject(&mut self, key: &str, why: impl Display) {
-        self.problems.push(match self.metadata.annotation(key) {
-            None => format!("{why} (annotation {key})"),
-            Some(value) => format!(
-                "annotation {key}=\"{}\": {why}",
-                quote(if key == PKCS12_PASSWORD { "…" } else { value })
-            ),
-        });
-    }
-
-    pub fn finish(self) -> Result<(), Denial> {
-        if self.problems.is_empty() {
-            Ok(())
-        } else {
-            Err(Denial::forbidden(summarize(&self.problems, "; ")))
-        }
-    }
-}
-
-/// A warning for each key under our prefixes that means nothing.
-pub fn misspelled(metadata: &Metadata) -> impl Iterator<Item = String> {
-    let keys = metadata.annotations.iter().flatten().map(|(key, _)| key.as_str());
-    keys.filter(|key| !ALL.contains(key))
-        .filter_map(|key| {
-            let word = quote(PREFIXES.iter().find_map(|prefix| key.strip_prefix(prefix))?)
-                .to_string()
-                .to_ascii_lowercase();
-            let distance =
-                |known: &str| strsim::osa_distance(&word, known.rsplit('/').next().unwrap_or(known));
-            let hint =
-                ALL.into_iter().min_by_key(|known| distance(known)).filter(|known| distance(known) <= 2);
-            let hint = hint.map(|known| format!("; did you mean {known}?")).unwrap_or_default();
-            Some(format!("annotation {} is not one that Gatehouse knows{hint}", quote(key)))
-        })
-        .take(super::MAX_WARNINGS)
-}
 
 #[cfg(test)]
 mod tests {

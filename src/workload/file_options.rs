@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::annotations::{self, Reader};
+use super::{annotations, metadata::Reader};
 use crate::{
     config::{
         InvalidValue,

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::{annotations, pod::Metadata};
+use super::{annotations, metadata::Metadata};
 use crate::{pki::Cert, policy::value_of};
 
 /// We write no longer record. The object's owner can, and such a record counts as none.

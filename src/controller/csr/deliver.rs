@@ -10,7 +10,10 @@ use kube::{
 
 use super::pass::{Pass, RECHECK_INTERVAL, StepError, age};
 use crate::{
-    cluster::{self, Result, fields, patch},
+    cluster::{
+        self, Result,
+        api::{fields, patch},
+    },
     issuance::csr::CsrRequest,
     pki::Cert,
     policy::{

@@ -28,12 +28,16 @@ use parking_lot::Mutex;
 use tracing::warn;
 
 use self::pass::{Pass, StepError};
-use super::{
-    in_pages, logged,
-    queue::{self, Index, Key, Next},
-};
+use super::queue::{self, Next};
 use crate::{
-    cluster::{events::Events, fields},
+    cluster::{
+        api::{
+            fields,
+            index::{Index, Key},
+            watch::{in_pages, logged},
+        },
+        events::Events,
+    },
     issuance::Issuance,
     policy,
 };

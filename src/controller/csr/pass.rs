@@ -5,8 +5,10 @@ use std::time::Duration;
 use jiff::Timestamp;
 use k8s_openapi::{
     ByteString,
-    api::certificates::v1::{CertificateSigningRequest, CertificateSigningRequestCondition},
-    api::core::v1::ObjectReference,
+    api::{
+        certificates::v1::{CertificateSigningRequest, CertificateSigningRequestCondition},
+        core::v1::ObjectReference,
+    },
     apimachinery::pkg::apis::meta::v1::Time,
 };
 use kube::{Api, Resource, ResourceExt, api::Patch};
@@ -14,7 +16,11 @@ use serde_json::json;
 
 use super::Reconciler;
 use crate::{
-    cluster::{self, events::Events, fields, patch},
+    cluster::{
+        self,
+        api::{fields, patch},
+        events::Events,
+    },
     issuance::{
         self, ErrorKind,
         csr::{ApprovedCsr, CsrRequest, author_may_write},

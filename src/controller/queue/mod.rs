@@ -8,29 +8,19 @@
 //!
 //! kube-runtime's controller has one line for all objects, where a namespace with much work keeps the others waiting.
 
-mod index;
 mod turns;
 
-use std::{collections::HashMap, convert::Infallible, fmt, pin::pin, sync::Arc, time::Duration};
+use std::{collections::HashMap, convert::Infallible, pin::pin, time::Duration};
 
 use futures::{Stream, StreamExt, stream::FuturesUnordered};
-pub use index::Index;
 use jiff::Timestamp;
-use kube::core::ObjectMeta;
 use tokio_util::time::{DelayQueue, delay_queue};
 
 use self::turns::Turns;
-use super::backoff::Backoff;
+use crate::cluster::api::{backoff::Backoff, index::Key};
 
 /// Timers stop while a machine is suspended, and can't wait for years.
 const LONGEST_WAIT: Duration = Duration::from_hours(12);
-
-/// The namespace is empty for an object that has none.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Key {
-    pub namespace: Arc<str>,
-    pub name: Arc<str>,
-}
 
 /// When to reconcile an object again, if it does not change before then.
 #[derive(Clone, Copy)]
@@ -93,22 +83,6 @@ impl Timers {
 impl Next {
     pub fn at(time: Timestamp) -> Self {
         Self::After(time.duration_since(Timestamp::now()).try_into().unwrap_or_default())
-    }
-}
-
-impl Key {
-    pub fn new(namespace: &str, name: &str) -> Self {
-        Self { namespace: namespace.into(), name: name.into() }
-    }
-
-    pub fn of(object: &ObjectMeta) -> Self {
-        Self::new(object.namespace.as_deref().unwrap_or_default(), object.name.as_deref().unwrap_or_default())
-    }
-}
-
-impl fmt::Display for Key {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.namespace, self.name)
     }
 }
 

@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use super::Key;
+use crate::cluster::api::index::Key;
 
 pub struct Turns {
     workers: usize,

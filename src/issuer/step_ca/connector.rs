@@ -6,9 +6,10 @@ use serde::Deserialize;
 
 use super::{Error, Provisioner, StepCa};
 use crate::{
+    ca::StepCaAccess,
     config::{BaseUrl, StepCaConfig},
     https::{client::Client, step::StepClient},
-    pki::{Cert, StepCaAccess, sha256_hex},
+    pki::{Cert, sha256_hex},
     token::ProvisionerKey,
 };
 

@@ -1,0 +1,143 @@
+use proptest::{collection::vec, prelude::*};
+
+use super::*;
+use crate::{
+    ca::{HeldKey, KeySource},
+    properties::seeded,
+};
+
+const START: Timestamp = Timestamp::constant(1_800_000_000, 0);
+const HOUR: Duration = Duration::from_hours(1);
+
+/// Runs hour by hour, and returns the hour of each step.
+fn run(longest: &str, published: bool, hours: impl Iterator<Item = u32>) -> Vec<(u32, Step)> {
+    let config =
+        format!("{{maxCertLifetime: {longest}, ca: {{rootLifetime: 90h, intermediateLifetime: 60h}}}}");
+    let schedule = Schedule::workload(&Config::parse(config.as_bytes()).unwrap());
+    let (mut ca, mut steps) = (schedule.create(START).unwrap(), Vec::new());
+    for hour in hours {
+        let now = START + hour * HOUR + Duration::from_secs(1);
+        while let Some(step) =
+            schedule.due(&ca, Progress { is_published: published, ..Progress::default() }, now)
+        {
+            ca = schedule.take(step, &ca, now).unwrap().unwrap();
+            steps.push((hour, step));
+        }
+        assert!(ca.signer.local().unwrap().unwrap().not_after() > now, "can't sign in hour {hour}");
+    }
+    steps
+}
+
+#[test]
+fn publishes_waits_switches_waits_and_retires() {
+    let expected = [
+        (40, Step::RenewIntermediate),
+        (60, Step::Begin),
+        (60, Step::Schedule),
+        (63, Step::Switch),
+        (66, Step::Retire),
+    ];
+    assert_eq!(run("2h", true, 0..100), expected);
+}
+
+#[test]
+fn switches_to_an_unpublished_root_only_just_before_the_old_one_expires() {
+    assert!(run("2h", false, 0..100).contains(&(86, Step::Switch)));
+}
+
+#[test]
+fn keeps_signing_when_leaves_may_live_as_long_as_the_root() {
+    assert!(run("90h", true, 0..400).contains(&(90, Step::Retire)));
+}
+
+#[test]
+fn recovers_after_every_root_has_expired() {
+    assert_eq!(run("2h", false, [60, 1000].into_iter()).last(), Some(&(1000, Step::Retire)));
+}
+
+fn schedule(config: &str) -> Schedule {
+    Schedule::workload(&Config::parse(format!("{{maxCertLifetime: 2h, {config}}}").as_bytes()).unwrap())
+}
+
+fn root() -> CaKeyPair {
+    CaKeyPair::new_ca("Root", None, 10_000 * HOUR, START).unwrap()
+}
+
+fn under(root: &CaKeyPair) -> CaSigner {
+    let CaKeyPair { cert, key } = CaKeyPair::new_ca("Issuing", Some(root), 10_000 * HOUR, START).unwrap();
+    CaSigner::Key(HeldKey {
+        source: KeySource::Imported,
+        key,
+        chain: vec![cert],
+        roots: vec![root.cert.clone()],
+    })
+}
+
+#[test]
+fn a_signer_that_cannot_sign_is_waited_for_only_until_pods_have_the_new_root() {
+    let schedule = schedule("ca: {imported: true}");
+    let proposed = schedule
+        .propose(&Ca::new(CaSigner::Absent { roots: vec![root().cert] }), under(&root()), START)
+        .unwrap();
+    let unable = |minutes| Progress { is_published: false, unable_for: Duration::from_mins(minutes) };
+    assert_eq!(schedule.due(&proposed, unable(60), START), None);
+    let published = schedule.take(Step::Schedule, &proposed, START).unwrap().unwrap();
+    assert_eq!(
+        [1, 2].map(|minutes| schedule.due(&published, unable(minutes), START)),
+        [None, Some(Step::Switch)]
+    );
+}
+
+#[test]
+fn a_root_that_the_user_lists_beside_the_old_one_has_the_overlap_too() {
+    let (schedule, [old, new]) = (schedule("ca: {imported: true}"), [root(), root()]);
+    let listing = |signing: &CaKeyPair, other: &CaKeyPair| match under(signing) {
+        CaSigner::Key(held) => {
+            CaSigner::Key(HeldKey { roots: vec![signing.cert.clone(), other.cert.clone()], ..held })
+        }
+        other => other,
+    };
+    let added = schedule.propose(&Ca::new(under(&old)), listing(&old, &new), START).unwrap();
+    let swapped = schedule.propose(&added, listing(&new, &old), START).unwrap();
+    assert_eq!(swapped.roots(), [old.cert.clone(), new.cert.clone()]);
+    let removed = schedule.propose(&Ca::new(listing(&new, &old)), under(&new), START).unwrap();
+    assert_eq!(removed.retiring.map(|it| it.roots), Some(vec![old.cert]));
+}
+
+#[test]
+fn a_signer_near_its_end_still_waits_until_pods_have_the_new_root() {
+    let (schedule, late) = (schedule("ca: {imported: true}"), START + 10_000 * HOUR - HOUR / 2);
+    let proposed = schedule.propose(&Ca::new(under(&root())), under(&root()), late).unwrap();
+    assert_eq!(schedule.due(&proposed, Progress::default(), late), None);
+    let published = schedule.take(Step::Schedule, &proposed, late).unwrap().unwrap();
+    assert_eq!(published.next.unwrap().switch_at, Some(late + PROPAGATION));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 48, ..seeded() })]
+
+    /// Each hour the config may name another source, or the leader may restart from what is stored.
+    #[test]
+    fn whatever_the_changes_of_source_every_live_leaf_is_under_a_root_that_everyone_has(changes in vec(0..12_usize, 30)) {
+        let (roots, built_in, other) = ([root(), root(), root()], schedule(""), schedule("ca: {imported: true}"));
+        let (mut ca, mut schedule, mut history) = (built_in.create(START).unwrap(), built_in, Vec::new());
+        for (hour, change) in (0..).zip(changes.into_iter().chain([3]).chain([9; 12])) {
+            let now = START + hour * HOUR;
+            match change {
+                0..3 => (schedule, ca) = (other, other.propose(&ca, under(&roots[change]), now).unwrap()),
+                3 => schedule = built_in,
+                _ => {}
+            }
+            while let Some(step) = schedule.due(&ca, Progress { is_published: true, ..Progress::default() }, now) {
+                ca = schedule.take(step, &ca, now).unwrap().unwrap();
+            }
+            let stored = ca.encode();
+            prop_assert_eq!(&Ca::decode(|key| stored.get(key).map(String::as_bytes)).unwrap(), &ca);
+            // Leaves, and the roots in a pod that does not reload, are up to two hours old.
+            history.push((ca.signer.roots()[0].clone(), ca.roots()));
+            let recent = &history[history.len().saturating_sub(3)..];
+            prop_assert!(recent.iter().all(|(signing, _)| recent.iter().all(|(_, trusted)| trusted.contains(signing))), "hour {hour}");
+        }
+        prop_assert_eq!((ca.roots().len(), &ca.encode()["format"][..]), (1, "1"));
+    }
+}

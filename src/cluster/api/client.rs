@@ -1,0 +1,115 @@
+//! Clients of the API server that keep to a deadline, and slow down when it asks them to.
+
+use std::{sync::Arc, time::Duration};
+
+use http::{Request, Response, StatusCode};
+use kube::{Client, client::Body};
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep_until, timeout_at};
+use tower::BoxError;
+
+use crate::{cluster::Result, https::retry_after};
+
+/// The API server's own limit. It reads a page whole before it answers, and a team can make that take long. A list
+/// that gave up sooner would start over, and never reach the namespaces after that team's.
+const PAGE_DEADLINE: Duration = Duration::from_mins(1);
+
+#[derive(Debug, thiserror::Error)]
+enum DeadlineError {
+    #[error("request timed out")]
+    Timeout,
+    #[error("it is overloaded, and has asked for a pause (HTTP 429)")]
+    Throttled,
+}
+
+struct Paced {
+    inner: Client,
+    deadline: Duration,
+    page_deadline: Duration,
+    /// Every call of this client waits for it, not only the one that was told to.
+    not_before: Mutex<Instant>,
+}
+
+/// A client with its own connections, on which no call waits longer than `deadline` for an answer.
+pub fn connect(config: &kube::Config, deadline: Duration) -> Result<Client> {
+    paced(config, deadline, deadline)
+}
+
+/// The same for work that lists the whole cluster, except that a page of a list may take longer.
+pub fn connect_for_lists(config: &kube::Config, deadline: Duration) -> Result<Client> {
+    paced(config, deadline, PAGE_DEADLINE)
+}
+
+fn paced(config: &kube::Config, deadline: Duration, page_deadline: Duration) -> Result<Client> {
+    let mut config = config.clone();
+    // kube would also repeat a POST after a 503 or 504, when it may have been carried out.
+    config.default_retry = false;
+    config.connect_timeout = Some(deadline);
+    // For a body that stalls. A quiet watch lasts up to 290 s, so this can't be less.
+    config.read_timeout = Some(Duration::from_secs(310));
+    config.reset_reader_on_write = true;
+    let namespace = config.default_namespace.clone();
+    let paced = Arc::new(Paced {
+        inner: Client::try_from(config)?,
+        deadline,
+        page_deadline,
+        not_before: Mutex::new(Instant::now()),
+    });
+    Ok(Client::new(tower::service_fn(move |request| paced.clone().send(request)), namespace))
+}
+
+impl Paced {
+    async fn send(self: Arc<Self>, request: Request<Body>) -> Result<Response<Body>, BoxError> {
+        let is_page =
+            request.uri().query().unwrap_or_default().split('&').any(|pair| pair.starts_with("limit="));
+        let deadline = Instant::now() + if is_page { self.page_deadline } else { self.deadline };
+        let not_before = || self.not_before.lock();
+        let (head, body) = request.into_parts();
+        let body = body.collect_bytes().await?;
+        loop {
+            let start = *not_before();
+            if start >= deadline {
+                return Err(DeadlineError::Throttled.into());
+            }
+            if start > Instant::now() {
+                sleep_until(start).await;
+            }
+            let answer = self.inner.send(Request::from_parts(head.clone(), body.clone().into()));
+            let response = timeout_at(deadline, answer).await.map_err(|_| DeadlineError::Timeout)??;
+            // A request that got a 429 was not carried out, so any kind can be sent again.
+            if response.status() != StatusCode::TOO_MANY_REQUESTS {
+                return Ok(response);
+            }
+            *not_before() =
+                Instant::now() + retry_after(response.headers()).unwrap_or(Duration::from_secs(1));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use kube::{api::ListParams, core};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn only_a_page_of_a_list_gets_the_longer_deadline() {
+        let silent = tower::service_fn(|_| std::future::pending::<Result<Response<Body>, BoxError>>());
+        let paced = Arc::new(Paced {
+            inner: Client::new(silent, "shop"),
+            deadline: Duration::from_millis(1),
+            page_deadline: PAGE_DEADLINE,
+            not_before: Mutex::new(Instant::now()),
+        });
+        let list = |params| {
+            paced.clone().send(core::Request::new("/api/v1/services").list(&params).unwrap().map(Body::from))
+        };
+        tokio::select! {
+            biased;
+            _ = list(ListParams::default().limit(100)) => panic!("the page was given up first"),
+            other = list(ListParams::default().labels("limit=1")) => {
+                assert_eq!(other.unwrap_err().to_string(), "request timed out");
+            }
+        }
+    }
+}

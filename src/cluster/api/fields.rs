@@ -1,0 +1,135 @@
+//! What is read of each kind of object that a team can write. Nothing else of such an object reaches memory, except
+//! for pods, which [`crate::workload::Pod`] limits: the one that asks for a certificate, and a page at a time in the CLI.
+
+use std::sync::LazyLock;
+
+use super::shape::{ANY, SHORT, Shape};
+use crate::{
+    files,
+    policy::{csr, csr_delivery, webhooks::INSTALLATION_ANNOTATION},
+    wellknown::{
+        ENABLED_LABEL, PEM_KEYS, SERVICE_SECRET_LABEL, TOKEN_EXPIRY_ANNOTATION, TOKEN_ID_LABEL, URL_KEYS,
+    },
+    workload::{
+        annotations, record,
+        secret::{self, service},
+    },
+};
+
+const LABELS: &str = "metadata.labels";
+const ANNOTATIONS: &str = "metadata.annotations";
+/// Room for an annotation that holds a name, and spaces around it.
+const NAME: usize = 1 << 10;
+/// The API server's own limit is lower. Only for objects that are read one at a time.
+const WHOLE: usize = 8 << 20;
+/// For a chain or a CSR in base64, with the most SANs that a certificate may have.
+const PEM: usize = csr::MAX_REQUEST / 3 * 4;
+/// For the base64 of a public key, or of a CSR with no names. RSA-8192 takes under 3 KiB.
+const PUBLIC_KEY: usize = 4 << 10;
+/// Real objects have a few conditions, owners or limits.
+const FEW: usize = 16;
+
+/// Declares a shape by what it keeps beside the object's identity.
+macro_rules! shapes {
+    ($($(#[$doc:meta])* $name:ident = $add:expr;)*) => {
+        $($(#[$doc])* pub static $name: LazyLock<Shape> = LazyLock::new(|| of_object($add));)*
+    };
+}
+
+shapes! {
+    IDENTITY = |shape| shape;
+
+    NAMESPACE = |shape| shape.keep(LABELS, &[ENABLED_LABEL.0], SHORT);
+
+    /// A trust bundle, for comparing it with what it should be.
+    BUNDLE_DIGESTS = |shape| shape.digests("data", &PEM_KEYS).keep("data", &URL_KEYS, 2 * NAME);
+
+    BUNDLE = |shape| shape.keep("data", &PEM_KEYS, WHOLE).keep("data", &URL_KEYS, 2 * NAME);
+
+    /// Whether a Service asks for a Secret.
+    SERVICE_SUMMARY = |shape| shape.keep(ANNOTATIONS, &[annotations::SECRET], NAME);
+
+    SERVICE = |shape| shape.keep(ANNOTATIONS, &service::USED, WHOLE).keep("spec", &["clusterIP"], SHORT);
+
+    SERVICE_ADDRESSES = |shape| shape.count("spec.clusterIPs", FEW);
+
+    /// Which Service a Secret belongs to.
+    SECRET_HOLDER = holder;
+
+    /// The record on a pod, or on a Service's Secret.
+    RECORD = |shape| record(holder(shape));
+
+    SECRET_CHAIN = |shape| shape.keep("data", &[service::NAMES.cert], PEM);
+
+    SERVICE_SECRET = |shape| {
+        let shape = writable_secret(record(holder(shape))).keep(ANNOTATIONS, &[secret::CHECKSUMS], NAME);
+        let shape = shape.keep("data", &[service::NAMES.cert, service::NAMES.key], PEM);
+        shape.keep("data", &[service::NAMES.roots], WHOLE).keep("data", &files::OF_FORMATS, WHOLE)
+    };
+
+    TOKEN_SECRET = |shape| {
+        shape.keep(LABELS, &[TOKEN_ID_LABEL], SHORT).keep(ANNOTATIONS, &[TOKEN_EXPIRY_ANNOTATION], SHORT)
+    };
+
+    /// The Secret that a CSR's certificate is delivered to, or that holds its key.
+    CSR_SECRET = |shape| {
+        let shape = writable_secret(shape).keep(LABELS, &[csr_delivery::KIND_LABEL.0], SHORT);
+        shape.keep(ANNOTATIONS, &[csr_delivery::KEY_ORIGIN], SHORT).keep("data", &csr_delivery::ENTRIES, WHOLE)
+    };
+
+    CSR = |shape| {
+        let shape = conditions(shape, 16 << 10).keep(ANNOTATIONS, &csr::ANNOTATIONS, NAME);
+        let shape = shape.keep("spec", &["request"], PEM).keep("status", &["certificate"], 2 * PEM);
+        let shape = shape.keep("spec", &["signerName", "expirationSeconds"], NAME).count("spec.usages", 2 * FEW);
+        // The API server fills these in from the author's credentials, and an access review needs all of them.
+        let shape = shape.keep("spec", &["username", "uid", "groups"], WHOLE).keep("spec.extra", &[ANY], WHOLE);
+        shape.count("spec.groups", usize::MAX).count("spec.extra", usize::MAX).count("spec.extra.*", usize::MAX)
+    };
+
+    POD_CERTIFICATE_REQUEST = |shape| {
+        let names = ["podName", "podUID", "serviceAccountName", "nodeName", "maxExpirationSeconds"];
+        let shape = conditions(shape, SHORT).keep("spec", &names, SHORT);
+        let shape = shape.keep("spec", &["pkixPublicKey", "stubPKCS10Request"], PUBLIC_KEY);
+        // One key is enough to deny the request.
+        shape.keep("spec.unverifiedUserAnnotations", &[ANY], 0).count("spec.unverifiedUserAnnotations", 1)
+    };
+
+    LIMIT_RANGE = |shape| {
+        let amounts = ["spec.limits.min", "spec.limits.max", "spec.limits.default", "spec.limits.maxLimitRequestRatio"];
+        let shape = shape.keep("spec.limits", &["type"], SHORT).count("spec.limits", FEW);
+        amounts.into_iter().fold(shape, |shape, path| shape.keep(path, &["cpu", "memory", "ephemeral-storage"], 32))
+    };
+
+    EVENT = |shape| shape.keep("", &["eventTime", "lastTimestamp", "reason"], SHORT).keep("", &["message"], 16 << 10);
+
+    /// Whether a webhook configuration, a CRD or an APIService asks for our roots.
+    CA_INJECTION = |shape| shape.keep(ANNOTATIONS, &[annotations::INJECT_CA, INSTALLATION_ANNOTATION], NAME);
+}
+
+fn of_object(add: fn(Shape) -> Shape) -> Shape {
+    let identity = ["namespace", "name", "uid", "resourceVersion", "creationTimestamp", "deletionTimestamp"];
+    add(Shape::default().keep("metadata", &identity, SHORT)).in_any_answer()
+}
+
+fn holder(shape: Shape) -> Shape {
+    shape.keep(LABELS, &[SERVICE_SECRET_LABEL], SHORT).keep(ANNOTATIONS, &[secret::SERVICE], SHORT)
+}
+
+/// The limits allow for the escapes of JSON inside JSON.
+fn record(shape: Shape) -> Shape {
+    let shape = shape.keep(ANNOTATIONS, &[annotations::CERTIFICATE], record::MAX_ISSUED + NAME);
+    shape.keep(ANNOTATIONS, &[annotations::LAST_FAILURE], record::MAX_FAILURE + NAME)
+}
+
+fn writable_secret(shape: Shape) -> Shape {
+    let owner = ["apiVersion", "kind", "name", "uid", "controller", "blockOwnerDeletion"];
+    let shape =
+        shape.keep("metadata.ownerReferences", &owner, NAME).count("metadata.ownerReferences", 4 * FEW);
+    shape.keep("", &["type"], SHORT)
+}
+
+fn conditions(shape: Shape, max_message: usize) -> Shape {
+    let short = ["type", "status", "reason", "lastUpdateTime", "lastTransitionTime"];
+    let shape = shape.keep("status.conditions", &short, SHORT).count("status.conditions", FEW);
+    shape.keep("status.conditions", &["message"], max_message)
+}

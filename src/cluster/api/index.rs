@@ -1,0 +1,157 @@
+//! What a reconciler remembers of the objects that it watches: a small entry for each one that concerns it.
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    sync::Arc,
+};
+
+use futures::{Stream, StreamExt, stream};
+use kube::{Resource, core::ObjectMeta};
+use kube_runtime::watcher::Event;
+
+/// The namespace is empty for an object that has none.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Key {
+    pub namespace: Arc<str>,
+    pub name: Arc<str>,
+}
+
+pub struct Index<V> {
+    entries: RefCell<BTreeMap<Key, V>>,
+    /// Those that the list under way has not had yet.
+    unlisted: RefCell<BTreeSet<Key>>,
+    is_complete: Cell<bool>,
+}
+
+/// An object that has changed, and its entry before and after. At least one of the two exists.
+#[derive(Debug, PartialEq)]
+pub struct Change<V> {
+    pub key: Key,
+    pub entries: [Option<V>; 2],
+}
+
+impl<V> Default for Index<V> {
+    fn default() -> Self {
+        Self { entries: RefCell::default(), unlisted: RefCell::default(), is_complete: false.into() }
+    }
+}
+
+impl<V: Clone> Index<V> {
+    /// Keeps the index up to date for as long as the result is read. `summarize` gives an object's entry, if any.
+    pub fn follow<K: Resource>(
+        &self,
+        events: impl Stream<Item = Event<K>>,
+        summarize: impl Fn(K) -> Option<V>,
+    ) -> impl Stream<Item = Change<V>> {
+        events.flat_map(move |event| stream::iter(self.apply(event, &summarize)))
+    }
+
+    pub fn apply<K: Resource>(&self, event: Event<K>, summarize: impl Fn(K) -> Option<V>) -> Vec<Change<V>> {
+        match event {
+            Event::Init => {
+                self.unlisted.replace(self.keys().into_iter().collect());
+                Vec::new()
+            }
+            Event::InitApply(object) | Event::Apply(object) => {
+                Vec::from_iter(self.set(Key::of(object.meta()), summarize(object)))
+            }
+            Event::Delete(object) => Vec::from_iter(self.set(Key::of(object.meta()), None)),
+            // A list has no event for an object that was deleted while the watch was down.
+            Event::InitDone => {
+                self.is_complete.set(true);
+                self.unlisted.take().into_iter().filter_map(|key| self.set(key, None)).collect()
+            }
+        }
+    }
+
+    /// Whether a list has ended.
+    pub fn is_complete(&self) -> bool {
+        self.is_complete.get()
+    }
+
+    pub fn get(&self, key: &Key) -> Option<V> {
+        self.entries.borrow().get(key).cloned()
+    }
+
+    pub fn keys(&self) -> Vec<Key> {
+        self.entries.borrow().keys().cloned().collect()
+    }
+
+    pub fn keys_in(&self, namespace: &str, is_wanted: impl Fn(&V) -> bool) -> Vec<Key> {
+        let entries = self.entries.borrow();
+        let all =
+            entries.range(Key::new(namespace, "")..).take_while(|(key, _)| *key.namespace == *namespace);
+        all.filter(|(_, entry)| is_wanted(entry)).map(|(key, _)| key.clone()).collect()
+    }
+
+    fn set(&self, key: Key, after: Option<V>) -> Option<Change<V>> {
+        self.unlisted.borrow_mut().remove(&key);
+        let mut entries = self.entries.borrow_mut();
+        let before = match after.clone() {
+            Some(entry) => entries.insert(key.clone(), entry),
+            None => entries.remove(&key),
+        };
+        (before.is_some() || after.is_some()).then_some(Change { key, entries: [before, after] })
+    }
+}
+
+impl Key {
+    pub fn new(namespace: &str, name: &str) -> Self {
+        Self { namespace: namespace.into(), name: name.into() }
+    }
+
+    pub fn of(object: &ObjectMeta) -> Self {
+        Self::new(object.namespace.as_deref().unwrap_or_default(), object.name.as_deref().unwrap_or_default())
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.namespace, self.name)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::api::core::v1::ConfigMap;
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn reports_each_change_and_what_went_while_the_watch_was_down() {
+        let object = |name: &str, value: Option<&str>| -> ConfigMap {
+            serde_json::from_value(json!({"metadata": {"namespace": "shop", "name": name, "uid": value}}))
+                .unwrap()
+        };
+        let change = |name, entries: [Option<&str>; 2]| {
+            vec![Change { key: Key::new("shop", name), entries: entries.map(|it| it.map(String::from)) }]
+        };
+        let index = Index::default();
+        for (step, (event, expected, is_complete)) in [
+            (Event::Init, vec![], false),
+            (Event::InitApply(object("a", Some("1"))), change("a", [None, Some("1")]), false),
+            (Event::InitApply(object("unwanted", None)), vec![], false),
+            (Event::InitDone, vec![], true),
+            (Event::Apply(object("a", Some("2"))), change("a", [Some("1"), Some("2")]), true),
+            (Event::Apply(object("b", Some("3"))), change("b", [None, Some("3")]), true),
+            (Event::Delete(object("b", Some("3"))), change("b", [Some("3"), None]), true),
+            // This list breaks off, and `a` is deleted before the next one.
+            (Event::Init, vec![], true),
+            (Event::InitApply(object("a", Some("2"))), change("a", [Some("2"), Some("2")]), true),
+            (Event::Init, vec![], true),
+            (Event::InitApply(object("b", Some("4"))), change("b", [None, Some("4")]), true),
+            (Event::InitDone, change("a", [Some("2"), None]), true),
+        ]
+        .into_iter()
+        .enumerate()
+        {
+            let changes = index.apply(event, |object| object.metadata.uid);
+            assert_eq!((changes, index.is_complete()), (expected, is_complete), "step {step}");
+        }
+        assert_eq!(index.keys_in("shop", |_| true), [Key::new("shop", "b")]);
+        assert_eq!(index.keys_in("sho", |_| true), []);
+    }
+}

@@ -65,7 +65,7 @@ pub async fn run(command: Command) -> Result<()> {
     );
     let config = installed.config().await?;
     let (store, schedule) =
-        (installed.ca_store(installed.installation.workload_ca_secret()), Schedule::workload(&config));
+        (CaStore::workload(&installed.client, &installed.installation), Schedule::workload(&config));
     match (command, config.issuer()) {
         (Command::Init(_), _) => init(&store, &schedule).await,
         (Command::Rotate(_), IssuerConfig::BuiltIn) => rotate(&installed, &config, &store, &schedule).await,

@@ -5,7 +5,6 @@ use kube::{Api, Client};
 
 use crate::{
     config::{self, Config},
-    issuer::store::CaStore,
     wellknown::Installation,
 };
 
@@ -37,9 +36,5 @@ impl Installed {
         let text = map.map_err(super::Error::from)?.and_then(|map| map.data?.remove("config.yaml"));
         Config::parse(text.unwrap_or_default().as_bytes())
             .map_err(|source| ConfigError::Invalid { installation: self.installation.clone(), source })
-    }
-
-    pub fn ca_store(&self, name: String) -> CaStore {
-        CaStore::new(&self.client, &self.installation.namespace, name)
     }
 }

@@ -20,7 +20,7 @@ use crate::{
     wellknown::{RENEWED, SERVICE_SECRET_LABEL, is_dns_label},
     workload::{
         annotations,
-        secret::{self, Holder, Service},
+        secret::{self, Owner, Service},
     },
 };
 
@@ -51,11 +51,11 @@ pub async fn check_free(
     claimant: &str,
 ) -> Result<Result<(), NameTaken>> {
     let [namespace, name] = [&secret.namespace, &secret.name].map(|it| it.as_deref().unwrap_or_default());
-    Ok(match secret::holder(secret) {
-        Holder::Foreign => Err(NameTaken::Foreign(name.into())),
-        Holder::Service(other) if other != claimant && is_dns_label(other) => {
+    Ok(match secret::owner(secret) {
+        Owner::Foreign => Err(NameTaken::Foreign(name.into())),
+        Owner::Service(other) if other != claimant && is_dns_label(other) => {
             match service(client, namespace, other).await? {
-                Some(holder) if holder.metadata.annotation(annotations::SECRET) == Some(name) => {
+                Some(owner) if owner.metadata.annotation(annotations::SECRET) == Some(name) => {
                     Err(NameTaken::ByService { secret: name.into(), service: other.into() })
                 }
                 _ => Ok(()),
@@ -87,8 +87,8 @@ pub async fn list(
     };
     let pair = |service: ObjectMeta| {
         let key = (service.namespace.clone(), annotation(&service, annotations::SECRET).map(String::from));
-        let holder = Holder::Service(service.name.as_deref().unwrap_or_default());
-        let is_its = secrets.get(&key).is_some_and(|it| secret::holder(it) == holder);
+        let owner = Owner::Service(service.name.as_deref().unwrap_or_default());
+        let is_its = secrets.get(&key).is_some_and(|it| secret::owner(it) == owner);
         (Some(service), is_its.then(|| secrets.remove(&key)).flatten())
     };
     let mut pairs: Vec<_> = services.into_iter().map(pair).collect();

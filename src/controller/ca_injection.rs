@@ -32,7 +32,7 @@ use crate::{
 /// Objects with no namespace get half of it.
 const CONCURRENCY: usize = 4;
 
-pub struct Injector {
+pub struct Reconciler {
     pub client: Client,
     pub issuer: LiveIssuer,
     pub events: Events,
@@ -47,22 +47,22 @@ enum Error {
     TooManyWrites(#[from] TooManyWrites),
 }
 
-pub async fn run<K: Kind>(injector: Rc<Injector>) -> Infallible {
+pub async fn run<K: Kind>(reconciler: Rc<Reconciler>) -> Infallible {
     let (what, annotated) = (K::plural(&()), Index::default());
-    let events = watcher(fields::CA_INJECTION.all::<PartialObjectMeta<K>>(&injector.client), in_pages());
+    let events = watcher(fields::CA_INJECTION.all::<PartialObjectMeta<K>>(&reconciler.client), in_pages());
     let edits = annotated.follow(logged(&what, events), |object| {
         annotation(&object.metadata, INJECT_CA).is_some().then(|| Rc::new(object))
     });
     let new_roots =
-        WatchStream::from_changes(injector.issuer.clone()).flat_map(|_| stream::iter(annotated.keys()));
+        WatchStream::from_changes(reconciler.issuer.clone()).flat_map(|_| stream::iter(annotated.keys()));
     let reconcile = async |key: &Key| match annotated.get(key) {
-        Some(object) => injector.reconcile(&object).await,
+        Some(object) => reconciler.reconcile(&object).await,
         None => Next::OnChange,
     };
     queue::run(stream::select(edits.map(|change| change.key), new_roots), CONCURRENCY, reconcile).await
 }
 
-impl Injector {
+impl Reconciler {
     async fn reconcile<K: Kind>(&self, object: &PartialObjectMeta<K>) -> Next {
         let events = self.events.about(object.object_ref(&()));
         if ca_bundles::asks(&object.metadata) {

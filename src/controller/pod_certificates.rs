@@ -56,7 +56,7 @@ const RECORD_ATTEMPTS: usize = 6;
 /// How long a replica that is not the leader waits for another to answer a request.
 const HEAD_START: Duration = Duration::from_millis(150);
 
-pub struct Signer {
+pub struct Reconciler {
     pub client: Client,
     pub issuance: Issuance,
     pub events: Events,
@@ -88,26 +88,26 @@ impl Unanswered {
     }
 }
 
-pub async fn run(signer: &Signer, kind: &ApiResource) -> Infallible {
-    let api = Api::all_with(fields::POD_CERTIFICATE_REQUEST.client(&signer.client), kind);
+pub async fn run(reconciler: &Reconciler, kind: &ApiResource) -> Infallible {
+    let api = Api::all_with(fields::POD_CERTIFICATE_REQUEST.client(&reconciler.client), kind);
     let events = logged(
         "PodCertificateRequests",
         watcher(api, in_pages().fields(&format!("spec.signerName={SIGNER}"))),
     );
-    let events = events.filter_map(|event| ready(signer.standby.only_pending(event, Instant::now())));
+    let events = events.filter_map(|event| ready(reconciler.standby.only_pending(event, Instant::now())));
     let pending = Index::default();
     let edits = pending.follow(events, |request| Some(Rc::new(request))).map(|change| change.key);
-    let elections = WatchStream::from_changes(signer.is_leader.clone()).filter(|leads| ready(*leads));
+    let elections = WatchStream::from_changes(reconciler.is_leader.clone()).filter(|leads| ready(*leads));
 
     let reconcile = async |key: &Key| {
         let Some(request) = pending.get(key) else { return Next::OnChange };
-        let left = signer.standby.head_start_left(request.spec.received_at, Instant::now());
-        if !left.is_zero() && !*signer.is_leader.borrow() {
+        let left = reconciler.standby.head_start_left(request.spec.received_at, Instant::now());
+        if !left.is_zero() && !*reconciler.is_leader.borrow() {
             return Next::After(left);
         }
-        match signer.answer(&request, kind).await {
+        match reconciler.answer(&request, kind).await {
             // Only the leader retries. A new leader looks at every pending request anyway.
-            Err(_) if *signer.is_leader.borrow() => Next::Retry,
+            Err(_) if *reconciler.is_leader.borrow() => Next::Retry,
             _ => Next::OnChange,
         }
     };
@@ -144,7 +144,7 @@ impl Standby {
     }
 }
 
-impl Signer {
+impl Reconciler {
     async fn answer(&self, object: &PodCertificateRequest, kind: &ApiResource) -> Result<(), Unanswered> {
         let namespace = &object.namespace().unwrap_or_default();
         let request = KubeletRequest { namespace, spec: &object.spec, found: OnceLock::new() };

@@ -41,7 +41,7 @@ use crate::{
     wellknown::{ENABLED_SELECTOR, is_dns_label},
     workload::{
         annotations,
-        secret::{self, Credentials, Holder, Service, Trust},
+        secret::{self, Contents, Owner, Service, TrustedRoots},
     },
 };
 
@@ -59,9 +59,9 @@ pub struct Reconciler {
     /// The UID of each Service that asks for a Secret.
     asking: Index<Rc<str>>,
     /// For each Secret of ours, the name of its Service.
-    holders: Index<Rc<str>>,
+    owners: Index<Rc<str>>,
     /// Certificates that are issued but not yet written, by Service. A retry of the write reuses them.
-    unwritten: RefCell<HashMap<Key, Credentials>>,
+    unwritten: RefCell<HashMap<Key, Contents>>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -106,8 +106,8 @@ impl Error {
 
 impl Reconciler {
     pub fn new(client: Client, issuance: Issuance, events: Events) -> Self {
-        let (writes, asking, holders, unwritten) = Default::default();
-        Self { client, issuance, events, writes, asking, holders, unwritten }
+        let (writes, asking, owners, unwritten) = Default::default();
+        Self { client, issuance, events, writes, asking, owners, unwritten }
     }
 
     pub async fn run(self, issuer: LiveIssuer, rules: LiveRules) -> Infallible {
@@ -117,14 +117,14 @@ impl Reconciler {
             service.metadata.uid.filter(|_| service.metadata.deletion_timestamp.is_none()).map(Rc::from)
         });
 
-        let secrets = fields::SECRET_HOLDER.all::<PartialObjectMeta<Secret>>(&self.client);
+        let secrets = fields::SECRET_OWNER.all::<PartialObjectMeta<Secret>>(&self.client);
         let secrets =
             logged("Services' Secrets", watcher(secrets, in_pages().labels(&service_secrets::selector())));
-        let secrets = self.holders.follow(secrets, |secret| match secret::holder(&secret.metadata) {
-            Holder::Service(name) if is_dns_label(name) => Some(name.into()),
+        let secrets = self.owners.follow(secrets, |secret| match secret::owner(&secret.metadata) {
+            Owner::Service(name) if is_dns_label(name) => Some(name.into()),
             _ => None,
         });
-        let holders = secrets.flat_map(|change| {
+        let owners = secrets.flat_map(|change| {
             stream::iter(change.entries.into_iter().flatten())
                 .map(move |name| Key::new(&change.key.namespace, &name))
         });
@@ -142,13 +142,13 @@ impl Reconciler {
         );
         let many = stream::select(in_enabled, settings.map(|()| self.asking.keys())).flat_map(stream::iter);
 
-        let changes = stream::select(stream::select(services.map(|change| change.key), holders), many);
+        let changes = stream::select(stream::select(services.map(|change| change.key), owners), many);
         queue::run(Box::pin(changes), CONCURRENCY, async |key| Box::pin(self.reconcile(key)).await).await
     }
 
     async fn reconcile(&self, key: &Key) -> Next {
         let (uid, secrets) =
-            (self.asking.get(key), self.holders.keys_in(&key.namespace, |name| **name == *key.name));
+            (self.asking.get(key), self.owners.keys_in(&key.namespace, |name| **name == *key.name));
         if uid.is_none() {
             self.unwritten.borrow_mut().remove(key);
             if secrets.is_empty() {
@@ -200,12 +200,12 @@ impl Reconciler {
             .certificate(namespace, &self.issuance.rules())
             .map(|wanted| wanted.checksum())
             .unwrap_or_default();
-        let due = |held: &Credentials| held.due(&request, issuer.roots.own(), issuer.signer.not_after());
+        let due = |held: &Contents| held.due(&request, issuer.roots.own(), issuer.signer.not_after());
         let uid = service.metadata.uid.as_deref().unwrap_or_default();
         let unwritten = || self.unwritten.borrow_mut();
         let mut fresh = unwritten().get(key).cloned();
         let (mut held, layout) =
-            (fresh.clone().or_else(|| found.as_ref().and_then(Credentials::of)), service.layout());
+            (fresh.clone().or_else(|| found.as_ref().and_then(Contents::of)), service.layout());
         let mut failure = layout.as_ref().err().cloned().map(Error::from);
         if held.as_ref().is_none_or(|held| due(held).is_some_and(|due| due <= Timestamp::now())) {
             match self.issue(namespace, service, &issuer, held.as_ref()).await {
@@ -223,7 +223,7 @@ impl Reconciler {
                     &mut secret,
                     held,
                     layout,
-                    Trust { own: issuer.roots.own(), published: issuer.roots.published() },
+                    TrustedRoots { own: issuer.roots.own(), published: issuer.roots.published() },
                 )?;
             }
             let note =
@@ -247,18 +247,18 @@ impl Reconciler {
         namespace: &str,
         service: &Service,
         issuer: &Issuer,
-        held: Option<&Credentials>,
-    ) -> Result<Credentials, issuance::Error> {
+        held: Option<&Contents>,
+    ) -> Result<Contents, issuance::Error> {
         let previous_serial = held.and_then(|held| held.chain.first()).map(Cert::serial);
         let (key, chain, request) =
             ServiceRequest::new(namespace, service, previous_serial).fulfill(&self.issuance).await?;
-        Ok(Credentials { key, chain, request, signer: issuer.roots.fingerprint().into() })
+        Ok(Contents { key, chain, request, signer: issuer.roots.fingerprint().into() })
     }
 
     async fn release(&self, left: &Key, service: &str, events: &Events) -> Result<(), Error> {
-        let (api, name) = (fields::SECRET_HOLDER.within::<Secret>(&self.client, &left.namespace), &left.name);
+        let (api, name) = (fields::SECRET_OWNER.within::<Secret>(&self.client, &left.namespace), &left.name);
         let found =
-            api.get_opt(name).await?.filter(|it| secret::holder(&it.metadata) == Holder::Service(service));
+            api.get_opt(name).await?.filter(|it| secret::owner(&it.metadata) == Owner::Service(service));
         let Some(found) = found else { return Ok(()) };
         let mut released = found.clone();
         secret::release(&mut released);

@@ -19,8 +19,7 @@ use tokio::{
 
 use super::{
     budget::Budget,
-    connection::{ALLOWANCE, GRACE},
-    server::connection,
+    connection::{ALLOWANCE, Connection, GRACE},
 };
 
 const DEADLINE: Duration = Duration::from_secs(5);
@@ -97,7 +96,7 @@ impl Bodies {
         mut payload: Payload,
         deadline: Instant,
     ) -> Result<Body<'_>, Error> {
-        let connection = connection(request).ok_or(Error::Broken)?;
+        let connection = Connection::of(request).ok_or(Error::Broken)?;
         let limit = self.classes.last().map_or(0, |(class, _)| class.largest);
         let chunked = request.headers().contains_key(TRANSFER_ENCODING).then_some(limit);
         let size = chunked.or(declared_length(request.headers())).unwrap_or(0);

@@ -12,6 +12,7 @@ use std::{
     time::Duration,
 };
 
+use actix_web::HttpRequest;
 use jiff::Timestamp;
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
@@ -42,6 +43,10 @@ pub struct Connection {
 }
 
 impl Connection {
+    pub fn of(request: &HttpRequest) -> Option<&Rc<Self>> {
+        request.conn_data()
+    }
+
     pub fn new(client_certificate: Option<Cert>) -> Self {
         Self {
             client_certificate,

@@ -90,7 +90,8 @@ impl Listener {
             let (shutdown, acceptor, slots) = (shutdown.clone(), acceptor.clone(), slots.clone());
             let (lifecycle, waited_for) = (lifecycle.clone(), slots.clone());
             let app = App::new().configure(routes.clone()).wrap_fn(move |request, service| {
-                let (connection, size) = (connection(request.request()).cloned(), wire_size(request.head()));
+                let (connection, size) =
+                    (Connection::of(request.request()).cloned(), wire_size(request.head()));
                 if let Some(connection) = &connection {
                     connection.set_evictable_from(None);
                 }
@@ -182,14 +183,10 @@ fn wire_size(head: &RequestHead) -> usize {
         .saturating_add(body::declared_length(&head.headers).unwrap_or(0))
 }
 
-pub(super) fn connection(request: &HttpRequest) -> Option<&Rc<Connection>> {
-    request.conn_data()
-}
-
 /// Holds back an answer, so that a caller who asks again at once can't keep the listener's thread busy.
 /// The connection gives up its slot to anyone who needs it meanwhile.
 pub async fn slow_down(request: &HttpRequest) {
-    if let Some(connection) = connection(request) {
+    if let Some(connection) = Connection::of(request) {
         connection.set_evictable_from(Some(tokio::time::Instant::now() + GRACE));
     }
     sleep(Duration::from_secs(2)).await;
@@ -197,5 +194,5 @@ pub async fn slow_down(request: &HttpRequest) {
 
 /// The verified certificate of the caller.
 pub fn client_certificate(request: &HttpRequest) -> Option<&Cert> {
-    connection(request)?.client_certificate()
+    Connection::of(request)?.client_certificate()
 }

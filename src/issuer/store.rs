@@ -17,6 +17,7 @@ use crate::{
     cluster::{self, Retry, Retryable},
     pki::{self, Cert, Name, PrivateKey},
     policy::field,
+    wellknown::Installation,
 };
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -67,6 +68,14 @@ pub struct CaStore {
 }
 
 impl CaStore {
+    pub fn workload(client: &Client, installation: &Installation) -> Self {
+        Self::new(client, &installation.namespace, installation.workload_ca_secret())
+    }
+
+    pub fn serving(client: &Client, installation: &Installation) -> Self {
+        Self::new(client, &installation.namespace, installation.serving_ca_secret())
+    }
+
     pub fn new(client: &Client, namespace: &str, name: String) -> Self {
         Self {
             api: Api::namespaced(client.clone(), namespace),

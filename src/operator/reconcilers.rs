@@ -57,7 +57,7 @@ pub fn spawn(services: &Services<'_>, serving: &ServingCa, registrar: Option<Rc<
         "cluster-trust-bundle",
         discovery::while_served(apis.clone(), |apis| &apis.trust_bundles, publish),
     );
-    tasks.spawn("pod-certificates", expiry::of_pods(client.clone(), events.clone()));
+    tasks.spawn("pod-expiry", expiry::of_pods(client.clone(), events.clone()));
     if let Some(registrar) = registrar.clone() {
         tasks.spawn("registration", async move { registrar.run().await });
     }
@@ -113,21 +113,21 @@ fn spawn_service_secrets(services: &Services<'_>, tasks: &mut Tasks) {
         service_secrets::Reconciler::new(client.clone(), services.issuance(client.clone()), events.clone());
     let (issuer, rules) = (services.workload.issuer.clone(), services.addresses.rules.subscribe());
     tasks.spawn("service-secrets", reconciler.run(issuer, rules));
-    tasks.spawn("secret-certificates", expiry::of_secrets(client.clone(), events.clone()));
+    tasks.spawn("secret-expiry", expiry::of_secrets(client.clone(), events.clone()));
 }
 
 fn spawn_ca_injection(services: &Services<'_>, tasks: &mut Tasks) {
-    let injector = Rc::new(ca_injection::Injector {
+    let reconciler = Rc::new(ca_injection::Reconciler {
         client: services.context.client.clone(),
         issuer: services.workload.issuer.clone(),
         events: services.context.events.clone(),
         writes: WriteLimit::default(),
     });
-    tasks.spawn("mutating-ca-bundles", ca_injection::run::<MutatingWebhookConfiguration>(injector.clone()));
+    tasks.spawn("mutating-ca-bundles", ca_injection::run::<MutatingWebhookConfiguration>(reconciler.clone()));
     tasks.spawn(
         "validating-ca-bundles",
-        ca_injection::run::<ValidatingWebhookConfiguration>(injector.clone()),
+        ca_injection::run::<ValidatingWebhookConfiguration>(reconciler.clone()),
     );
-    tasks.spawn("crd-ca-bundles", ca_injection::run::<CustomResourceDefinition>(injector.clone()));
-    tasks.spawn("api-service-ca-bundles", ca_injection::run::<APIService>(injector));
+    tasks.spawn("crd-ca-bundles", ca_injection::run::<CustomResourceDefinition>(reconciler.clone()));
+    tasks.spawn("api-service-ca-bundles", ca_injection::run::<APIService>(reconciler));
 }

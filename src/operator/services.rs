@@ -137,7 +137,7 @@ impl Services<'_> {
 
     pub fn kubelet_signer(&self, is_leader: watch::Receiver<bool>, tasks: &mut Tasks) -> Result<()> {
         let client = self.context.connect(CALL_DEADLINE)?;
-        let signer = pod_certificates::Signer {
+        let signer = pod_certificates::Reconciler {
             issuance: self.issuance(client.clone()),
             client,
             events: self.context.events.clone(),

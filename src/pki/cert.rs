@@ -2,14 +2,14 @@
 
 use std::{fmt, time::Duration};
 
+use aws_lc_rs::signature::{RSA_PKCS1_2048_8192_SHA1_FOR_LEGACY_USE_ONLY, UnparsedPublicKey};
 use jiff::Timestamp;
 use rcgen::PublicKeyData;
 use rustls::pki_types::CertificateDer;
-use x509_parser::{certificate::X509Certificate, time::ASN1Time};
+use webpki::ALL_VERIFICATION_ALGS;
+use x509_parser::{certificate::X509Certificate, time::ASN1Time, x509::SubjectPublicKeyInfo};
 
-use super::{
-    Error, Name, PublicKey, Subject, Usage, pem_blocks, pem_encode, sha256_hex, verify::is_signature,
-};
+use super::{Error, Name, PublicKey, Subject, pem_blocks, pem_encode, sha256_hex};
 
 /// Certificates start this long before they are issued, for peers whose clocks run behind.
 pub const BACKDATE: Duration = Duration::from_mins(1);
@@ -31,6 +31,24 @@ pub struct PodRef {
     pub namespace: String,
     pub name: String,
     pub uid: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Usage {
+    Server,
+    Client,
+    Both,
+}
+
+impl Usage {
+    pub fn of(server: bool, client: bool) -> Option<Self> {
+        match (server, client) {
+            (true, true) => Some(Self::Both),
+            (true, false) => Some(Self::Server),
+            (false, true) => Some(Self::Client),
+            (false, false) => None,
+        }
+    }
 }
 
 impl Cert {
@@ -165,6 +183,15 @@ impl Cert {
 
 fn parse(der: &[u8]) -> Result<X509Certificate<'_>, Error> {
     x509_parser::parse_x509_certificate(der).map(|(_, x509)| x509).map_err(|_| Error::NotACertificate)
+}
+
+/// Accepts any algorithm that a TLS peer does, and also SHA-1 with RSA, which many old roots are self-signed with.
+pub(super) fn is_signature(signature: &[u8], message: &[u8], signer: &SubjectPublicKeyInfo<'_>) -> bool {
+    let key = &signer.subject_public_key.data;
+    ALL_VERIFICATION_ALGS.iter().any(|algorithm| algorithm.verify_signature(key, message, signature).is_ok())
+        || UnparsedPublicKey::new(&RSA_PKCS1_2048_8192_SHA1_FOR_LEGACY_USE_ONLY, key)
+            .verify(message, signature)
+            .is_ok()
 }
 
 impl PodRef {

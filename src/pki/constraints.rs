@@ -5,8 +5,8 @@ use std::{fmt, net::IpAddr};
 use ipnet::IpNet;
 use x509_parser::extensions::{GeneralName, GeneralSubtree};
 
-use super::{Cert, Name};
-use crate::text::{quote, summarize};
+use super::{Cert, Name, OutsideConstraints};
+use crate::text::summarize;
 
 /// A name must pass each CA's constraints.
 #[derive(Clone, Debug, Default)]
@@ -25,14 +25,6 @@ enum Subtree {
     Uri(String),
     Email(String),
     Directory,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum OutsideConstraints {
-    #[error("`{}` is outside the CA's name constraints, which permit only {permitted}", quote(&.name.to_string()))]
-    NotPermitted { name: Name, permitted: String },
-    #[error("`{}` is outside the CA's name constraints, which exclude {excluded}", quote(&.name.to_string()))]
-    Excluded { name: Name, excluded: String },
 }
 
 impl NameConstraints {

@@ -4,7 +4,8 @@ use std::fmt::Display;
 
 use jiff::Timestamp;
 
-use super::{InvalidName, OutsideConstraints};
+use super::{InvalidName, Name};
+use crate::text::quote;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
@@ -101,6 +102,14 @@ pub enum BadCa {
     Trial(#[source] Box<webpki::Error>),
     #[error("the CA expired at {0}")]
     Expired(Timestamp),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum OutsideConstraints {
+    #[error("`{}` is outside the CA's name constraints, which permit only {permitted}", quote(&.name.to_string()))]
+    NotPermitted { name: Name, permitted: String },
+    #[error("`{}` is outside the CA's name constraints, which exclude {excluded}", quote(&.name.to_string()))]
+    Excluded { name: Name, excluded: String },
 }
 
 /// A stored CA whose parts don't make up a format that this release reads.

@@ -11,14 +11,14 @@ mod name;
 mod signer;
 mod verify;
 
-pub use cert::{BACKDATE, Cert, PodRef};
-pub use constraints::{NameConstraints, OutsideConstraints};
+pub use cert::{BACKDATE, Cert, PodRef, Usage};
+pub use constraints::NameConstraints;
 pub use csr::Csr;
-pub use error::{BadCa, BadLayout, Error};
+pub use error::{BadCa, BadLayout, Error, OutsideConstraints};
 pub use key::{KeyType, PrivateKey, PublicKey};
 pub use name::{InvalidName, MAX_COMMON_NAME, MAX_SANS, Name, NotAnSvid, Subject};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error as _};
-pub use signer::{CaKeyPair, CertificateSpec, SigningCa, Usage};
+pub use signer::{CaKeyPair, CertificateSpec, SigningCa};
 pub use verify::{MAX_INTERMEDIATES, verify_chain};
 
 /// The contents of each PEM block whose label ends in `label`, whatever editor saved the file.

@@ -12,7 +12,7 @@ use time::OffsetDateTime;
 
 use super::{
     BadCa, Cert, Error, KeyType, MAX_COMMON_NAME, Name, NameConstraints, PodRef, PrivateKey, PublicKey,
-    Subject, cert::BACKDATE, leaf_signer::LeafSigner, verify_chain,
+    Subject, Usage, cert::BACKDATE, leaf_signer::LeafSigner, verify_chain,
 };
 
 /// A CA that is known to make certificates that verify against `roots`.
@@ -40,24 +40,6 @@ pub struct CertificateSpec {
     pub lifetime: Duration,
     pub usage: Usage,
     pub pod: Option<PodRef>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Usage {
-    Server,
-    Client,
-    Both,
-}
-
-impl Usage {
-    pub fn of(server: bool, client: bool) -> Option<Self> {
-        match (server, client) {
-            (true, true) => Some(Self::Both),
-            (true, false) => Some(Self::Server),
-            (false, true) => Some(Self::Client),
-            (false, false) => None,
-        }
-    }
 }
 
 impl SigningCa {

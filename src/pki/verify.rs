@@ -2,11 +2,9 @@
 
 use std::time::Duration;
 
-use aws_lc_rs::signature::{RSA_PKCS1_2048_8192_SHA1_FOR_LEGACY_USE_ONLY, UnparsedPublicKey};
 use jiff::Timestamp;
 use rustls::pki_types::UnixTime;
-use webpki::{ALL_VERIFICATION_ALGS, EndEntityCert, KeyUsage};
-use x509_parser::x509::SubjectPublicKeyInfo;
+use webpki::{EndEntityCert, KeyUsage};
 
 use super::{Cert, NameConstraints, Usage};
 
@@ -57,13 +55,4 @@ fn is_within_constraints(chain: &[Cert], root: &Cert) -> bool {
     let Some((leaf, intermediates)) = chain.split_first() else { return false };
     let constraints = NameConstraints::of(intermediates.iter().chain([root]));
     leaf.subject().sans.iter().all(|name| constraints.check(name).is_ok())
-}
-
-/// Accepts any algorithm that a TLS peer does, and also SHA-1 with RSA, which many old roots are self-signed with.
-pub(super) fn is_signature(signature: &[u8], message: &[u8], signer: &SubjectPublicKeyInfo<'_>) -> bool {
-    let key = &signer.subject_public_key.data;
-    ALL_VERIFICATION_ALGS.iter().any(|algorithm| algorithm.verify_signature(key, message, signature).is_ok())
-        || UnparsedPublicKey::new(&RSA_PKCS1_2048_8192_SHA1_FOR_LEGACY_USE_ONLY, key)
-            .verify(message, signature)
-            .is_ok()
 }

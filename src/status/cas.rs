@@ -16,7 +16,7 @@ use crate::{
 
 /// Returns the root that signs.
 pub async fn check_serving(installed: &Installed, report: &mut Report) -> Option<Cert> {
-    let store = installed.ca_store(installed.installation.serving_ca_secret());
+    let store = CaStore::serving(&installed.client, &installed.installation);
     let loaded = load(&store).await;
     if let Err(Error::Ca(store::Error::Damaged { secret, source })) = loaded {
         let why = format!("{secret} is damaged: {source}. It needs no backup: the operator writes it again");
@@ -27,7 +27,7 @@ pub async fn check_serving(installed: &Installed, report: &mut Report) -> Option
 }
 
 pub async fn check_workload(installed: &Installed, report: &mut Report) -> Option<Ca> {
-    let store = installed.ca_store(installed.installation.workload_ca_secret());
+    let store = CaStore::workload(&installed.client, &installed.installation);
     check("workload CA", &store, load(&store).await, report)
 }
 

@@ -5,7 +5,8 @@ use kube::{ResourceExt, api::ListParams};
 
 use super::{
     Webhooks,
-    review::{Allowed, Operation, Request, Verdict},
+    response::{Allowed, Verdict},
+    review::{Operation, Request},
 };
 use crate::{
     cluster::{self, api::fields, lookup},

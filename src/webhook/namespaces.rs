@@ -4,7 +4,8 @@ use futures::future::try_join_all;
 
 use super::{
     Webhooks,
-    review::{Allowed, Operation, Request, Verdict},
+    response::{Allowed, Verdict},
+    review::{Operation, Request},
 };
 use crate::{
     cluster::lookup,

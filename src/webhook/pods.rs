@@ -8,7 +8,8 @@ use tracing::warn;
 
 use super::{
     Webhooks,
-    review::{Allowed, Operation, Request, Verdict},
+    response::{Allowed, Verdict},
+    review::{Operation, Request},
 };
 use crate::{
     cluster::{self, namespaces},

@@ -13,7 +13,10 @@ use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::value::RawValue;
 use tracing::{debug, info, warn};
 
-use super::{Webhooks, response::encode};
+use super::{
+    Webhooks,
+    response::{Verdict, encode},
+};
 use crate::{
     https::{body::SizeClass, server::client_certificate},
     object::narrow,
@@ -92,14 +95,6 @@ struct RawMetadata<'a> {
     #[serde(borrow)]
     annotations: Option<&'a RawValue>,
 }
-
-#[derive(Default)]
-pub struct Allowed {
-    pub patch: Option<Vec<u8>>,
-    pub warnings: Vec<String>,
-}
-
-pub type Verdict = Result<Allowed, Denial>;
 
 impl Request<'_> {
     /// Whether this is about an object of a core kind itself, and not a subresource of one.

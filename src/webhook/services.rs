@@ -33,7 +33,7 @@ async fn reason_to_refuse(
         return Ok(Some(closed.to_string()));
     }
     let Some(found) =
-        fields::SECRET_HOLDER.within::<Secret>(client, namespace).get_metadata_opt(secret).await?
+        fields::SECRET_OWNER.within::<Secret>(client, namespace).get_metadata_opt(secret).await?
     else {
         return Ok(None);
     };

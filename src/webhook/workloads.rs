@@ -2,7 +2,8 @@
 
 use super::{
     Webhooks,
-    review::{Allowed, Request, Verdict},
+    response::{Allowed, Verdict},
+    review::Request,
     services,
 };
 use crate::{

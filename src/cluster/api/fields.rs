@@ -54,15 +54,15 @@ shapes! {
     SERVICE_ADDRESSES = |shape| shape.count("spec.clusterIPs", FEW);
 
     /// Which Service a Secret belongs to.
-    SECRET_HOLDER = holder;
+    SECRET_OWNER = owning_service;
 
     /// The record on a pod, or on a Service's Secret.
-    RECORD = |shape| record(holder(shape));
+    RECORD = |shape| record(owning_service(shape));
 
     SECRET_CHAIN = |shape| shape.keep("data", &[service::NAMES.cert], PEM);
 
     SERVICE_SECRET = |shape| {
-        let shape = writable_secret(record(holder(shape))).keep(ANNOTATIONS, &[secret::CHECKSUMS], NAME);
+        let shape = writable_secret(record(owning_service(shape))).keep(ANNOTATIONS, &[secret::CHECKSUMS], NAME);
         let shape = shape.keep("data", &[service::NAMES.cert, service::NAMES.key], PEM);
         shape.keep("data", &[service::NAMES.roots], WHOLE).keep("data", &files::OF_FORMATS, WHOLE)
     };
@@ -73,7 +73,7 @@ shapes! {
 
     /// The Secret that a CSR's certificate is delivered to, or that holds its key.
     CSR_SECRET = |shape| {
-        let shape = writable_secret(shape).keep(LABELS, &[csr_delivery::KIND_LABEL.0], SHORT);
+        let shape = writable_secret(shape).keep(LABELS, &[csr::KIND_LABEL.0], SHORT);
         shape.keep(ANNOTATIONS, &[csr_delivery::KEY_ORIGIN], SHORT).keep("data", &csr_delivery::ENTRIES, WHOLE)
     };
 
@@ -111,7 +111,7 @@ fn of_object(add: fn(Shape) -> Shape) -> Shape {
     add(Shape::default().keep("metadata", &identity, SHORT)).in_any_answer()
 }
 
-fn holder(shape: Shape) -> Shape {
+fn owning_service(shape: Shape) -> Shape {
     shape.keep(LABELS, &[SERVICE_SECRET_LABEL], SHORT).keep(ANNOTATIONS, &[secret::SERVICE], SHORT)
 }
 

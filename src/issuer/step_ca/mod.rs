@@ -22,7 +22,7 @@ use crate::{
 #[derive(Clone)]
 pub struct StepCa {
     client: StepClient,
-    /// Or why there is none yet.
+    /// The error says why no provisioner has been found yet.
     provisioner: Result<Arc<Provisioner>, Arc<Error>>,
 }
 

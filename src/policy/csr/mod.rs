@@ -8,7 +8,6 @@ use kube::core::ObjectMeta;
 
 use super::{
     ClosedNamespace, Rules,
-    csr_delivery::Undeliverable,
     names::{ForbiddenName, NameContext},
     value_of,
 };
@@ -26,6 +25,8 @@ const NAMESPACE: &str = "quarks.cloudfoundry.org/quarks-secret-namespace";
 const MONITORED_ID: &str = "quarks.cloudfoundry.org/monitored-id";
 const OWNER_NAME: &str = "quarks.cloudfoundry.org/quarks-secret-name";
 pub const ANNOTATIONS: [&str; 4] = [SECRET_NAME, NAMESPACE, MONITORED_ID, OWNER_NAME];
+/// Marks a Secret that a certificate may be delivered to.
+pub const KIND_LABEL: (&str, &str) = ("quarks.cloudfoundry.org/secret-kind", "generated");
 /// A longer request is cut off here as it is read.
 pub const MAX_REQUEST: usize = 96 << 10;
 const USAGES: [&str; 4] = ["server auth", "client auth", "digital signature", "key encipherment"];
@@ -85,6 +86,33 @@ pub enum Violation {
     TooLarge,
     #[error("it has neither a common name nor a SAN")]
     NoName,
+}
+
+/// Why a certificate can't go to its destination.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Undeliverable {
+    #[error(
+        "Secret {0} exists and is not a generated one (it lacks the label {key}={value}); choose another name",
+        key = KIND_LABEL.0, value = KIND_LABEL.1
+    )]
+    NotGenerated(String),
+    #[error("Secret {0} is not of type Opaque; choose another name")]
+    NotOpaque(String),
+    #[error("the issued certificate: {0}")]
+    Certificate(#[source] pki::Error),
+    #[error("Secret {0} has no key `private_key`")]
+    NoKey(String),
+    #[error("Secret {secret}: {source}")]
+    UnreadableKey { secret: String, source: pki::Error },
+    #[error("the key in Secret {0} does not match the certificate")]
+    WrongKey(String),
+    #[error("Secret {0} has `is_ca: true`, but Gatehouse issues no CA certificates")]
+    IsCa(String),
+    #[error(
+        "Secret {secret} holds a key that does not match the certificate; put the new key in `{key_secret}` before you \
+         create the CSR"
+    )]
+    StaleKey { secret: String, key_secret: String },
 }
 
 /// Every reason against a CSR.

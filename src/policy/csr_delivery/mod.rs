@@ -5,10 +5,12 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::{ByteString, api::core::v1::Secret};
 
-use super::{csr::Destination, field, value_of};
-use crate::pki::{self, Cert, PrivateKey};
+use super::{
+    csr::{Destination, KIND_LABEL, Undeliverable},
+    field, value_of,
+};
+use crate::pki::{Cert, PrivateKey};
 
-pub const KIND_LABEL: (&str, &str) = ("quarks.cloudfoundry.org/secret-kind", "generated");
 /// The UID of the CSR whose key Secret was moved here. It tells a delivery that was cut short from
 /// a CSR that never had a key Secret.
 pub const KEY_ORIGIN: &str = "gatehouse.dev/key-from-csr";
@@ -31,32 +33,6 @@ pub struct Plan {
     pub write: Option<Secret>,
     /// After the write, delete the key Secret and then the CSR.
     pub clean_up: bool,
-}
-
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Undeliverable {
-    #[error(
-        "Secret {0} exists and is not a generated one (it lacks the label {key}={value}); choose another name",
-        key = KIND_LABEL.0, value = KIND_LABEL.1
-    )]
-    NotGenerated(String),
-    #[error("Secret {0} is not of type Opaque; choose another name")]
-    NotOpaque(String),
-    #[error("the issued certificate: {0}")]
-    Certificate(#[source] pki::Error),
-    #[error("Secret {0} has no key `private_key`")]
-    NoKey(String),
-    #[error("Secret {secret}: {source}")]
-    UnreadableKey { secret: String, source: pki::Error },
-    #[error("the key in Secret {0} does not match the certificate")]
-    WrongKey(String),
-    #[error("Secret {0} has `is_ca: true`, but Gatehouse issues no CA certificates")]
-    IsCa(String),
-    #[error(
-        "Secret {secret} holds a key that does not match the certificate; put the new key in `{key_secret}` before you \
-         create the CSR"
-    )]
-    StaleKey { secret: String, key_secret: String },
 }
 
 pub fn check_target(destination: &Destination, target: Option<&Secret>) -> Result<(), Undeliverable> {

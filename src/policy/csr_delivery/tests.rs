@@ -1,4 +1,5 @@
 use super::*;
+use crate::pki;
 
 use std::time::Duration;
 

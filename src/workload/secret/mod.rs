@@ -43,7 +43,7 @@ struct Checksums {
 }
 
 #[derive(Clone)]
-pub struct Credentials {
+pub struct Contents {
     pub key: PrivateKey,
     pub chain: Vec<Cert>,
     /// The checksum of the certificate that was asked for.
@@ -52,27 +52,27 @@ pub struct Credentials {
 }
 
 #[derive(Clone, Copy)]
-pub struct Trust<'a> {
+pub struct TrustedRoots<'a> {
     pub own: &'a [Cert],
     pub published: &'a [Cert],
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Holder<'a> {
+pub enum Owner<'a> {
     /// Gatehouse did not make it.
     Foreign,
     Nobody,
     Service(&'a str),
 }
 
-pub fn holder(secret: &ObjectMeta) -> Holder<'_> {
+pub fn owner(secret: &ObjectMeta) -> Owner<'_> {
     match (
         value_of(secret.labels.as_ref(), SERVICE_SECRET_LABEL),
         value_of(secret.annotations.as_ref(), SERVICE),
     ) {
-        (Some(RENEWED), Some(service)) => Holder::Service(service),
-        (Some(_), _) => Holder::Nobody,
-        (None, _) => Holder::Foreign,
+        (Some(RENEWED), Some(service)) => Owner::Service(service),
+        (Some(_), _) => Owner::Nobody,
+        (None, _) => Owner::Foreign,
     }
 }
 
@@ -94,7 +94,7 @@ impl Checksums {
     }
 }
 
-impl Credentials {
+impl Contents {
     /// `None` if any of our entries is not as we wrote it.
     pub fn of(secret: &Secret) -> Option<Self> {
         let Checksums { request, signer, data, .. } = Checksums::of(&secret.metadata);
@@ -157,11 +157,11 @@ pub fn release(secret: &mut Secret) {
 /// Leaves the data alone where it is right already.
 pub fn fill(
     secret: &mut Secret,
-    credentials: &Credentials,
+    contents: &Contents,
     layout: &Layout,
-    trust: Trust<'_>,
+    trust: TrustedRoots<'_>,
 ) -> Result<(), files::Error> {
-    let Credentials { key, chain, request, signer } = credentials;
+    let Contents { key, chain, request, signer } = contents;
     let (before, files) = (
         Checksums::of(&secret.metadata),
         sha256_hex((layout.checksum() + &Cert::bundle(trust.published)).as_bytes()),

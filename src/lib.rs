@@ -38,6 +38,7 @@ mod workload;
 // Primitives.
 mod object;
 mod pki;
+mod recent;
 mod text;
 mod token;
 mod wellknown;

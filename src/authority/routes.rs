@@ -1,6 +1,6 @@
 //! The authority's routes.
 
-use std::{sync::OnceLock, time::Duration};
+use std::time::Duration;
 
 use actix_web::{
     HttpRequest, HttpResponse,
@@ -121,24 +121,16 @@ impl Authority {
         csr: Option<&'a str>,
     ) -> PodRequest<'a> {
         let (authenticator, source) = (&self.authenticator, http.peer_addr().map(|peer| peer.ip()));
-        PodRequest {
-            authenticator,
-            credential,
-            source,
-            csr,
-            not_before: "",
-            not_after: "",
-            found: OnceLock::new(),
-        }
+        PodRequest { authenticator, credential, source, csr, not_before: "", not_after: "", found: None }
     }
 
     fn recorder(&self) -> Recorder<'_> {
         Recorder { issuance: &self.issuance, events: &self.events }
     }
 
-    async fn respond(&self, http: &HttpRequest, request: PodRequest<'_>) -> Answer {
-        let outcome = self.issuance.issue(&request).await;
-        if let Some((pod, _place)) = request.found.into_inner() {
+    async fn respond(&self, http: &HttpRequest, mut request: PodRequest<'_>) -> Answer {
+        let outcome = self.issuance.issue(&mut request).await.map(|(chain, ())| chain);
+        if let Some((pod, _place)) = request.found {
             self.recorder().outcome(&pod, outcome.as_deref()).await;
         }
         if outcome.as_ref().is_err_and(|error| error.is_in_flood) {

@@ -12,9 +12,6 @@ use serde_json::json;
 use super::{Ca, CaSigner, Next, Retiring};
 use crate::pki::{BadLayout, CaKeyPair, Cert, Error, PrivateKey};
 
-/// Entries that are kept, and never read.
-pub const UNUSED_PREFIX: &str = "unused-";
-
 type Entries = BTreeMap<String, String>;
 
 impl Ca {
@@ -68,20 +65,20 @@ impl Ca {
     }
 
     pub fn decode<'a>(get: impl Fn(&str) -> Option<&'a [u8]>) -> Result<Self, Error> {
-        let stored = Stored(&get);
-        let ca = match stored.text("format")?.as_str() {
-            "1" => stored.built_in()?,
-            "2" => stored.any()?,
+        let reader = Reader(&get);
+        let ca = match reader.text("format")?.as_str() {
+            "1" => reader.built_in()?,
+            "2" => reader.any()?,
             other => return Err(BadLayout::Format(other.into()).into()),
         };
         ca.signer.local()?;
-        Ok(Self { request_key: stored.optional("request.key", |name| stored.key(name))?, ..ca })
+        Ok(Self { request_key: reader.optional("request.key", |name| reader.key(name))?, ..ca })
     }
 }
 
-struct Stored<'a, 'b>(&'b dyn Fn(&str) -> Option<&'a [u8]>);
+struct Reader<'a, 'b>(&'b dyn Fn(&str) -> Option<&'a [u8]>);
 
-impl Stored<'_, '_> {
+impl Reader<'_, '_> {
     fn built_in(&self) -> Result<Ca, Error> {
         let has =
             |name: &str| ["crt", "key"].iter().any(|suffix| self.0(&format!("{name}.{suffix}")).is_some());

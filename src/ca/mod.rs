@@ -1,9 +1,21 @@
-//! Every decision about a CA. There is no async code, clock, file or client here.
+//! Every decision about a CA. There is no async code, clock, file or client here, and [`crate::rotation`] does the I/O.
+//!
+//! ```text
+//! a replica starts ─▶ recovery ─┐
+//!                               ├─▶ Stored, which is written whole ─▶ every replica signs by it
+//! the leader's Facts ─▶ decide ─┘
+//! ```
 
+mod decide;
 mod format;
+pub mod holdup;
+mod import;
 pub mod notes;
+pub mod recovery;
 pub mod rotation;
 mod state;
+mod stored;
 
-pub use format::UNUSED_PREFIX;
-pub use state::{Ca, CaSigner, HeldKey, KeySource, Next, Retiring, StepCaAccess};
+pub use decide::{Change, Facts, Offer, decide, needs_intermediate, needs_proof};
+pub use state::{Ca, CaSigner, HeldKey, Next, Retiring, Source, StepCaAccess};
+pub use stored::Stored;

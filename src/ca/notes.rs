@@ -2,8 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use kube::core::ObjectMeta;
-
 use super::Ca;
 use crate::pki::Cert;
 
@@ -28,7 +26,7 @@ pub enum Note {
 }
 
 #[derive(Clone, Default, PartialEq)]
-pub struct Notes(BTreeMap<String, String>);
+pub struct Notes(pub BTreeMap<String, String>);
 
 impl Note {
     pub fn key(self) -> &'static str {
@@ -46,10 +44,6 @@ impl Note {
 }
 
 impl Notes {
-    pub fn of(secret: &ObjectMeta) -> Self {
-        Self(secret.annotations.clone().unwrap_or_default())
-    }
-
     pub fn get(&self, note: Note) -> Option<&str> {
         self.0.get(note.key()).map(String::as_str)
     }
@@ -65,9 +59,5 @@ impl Notes {
     pub fn names_root_of(&self, note: Note, ca: &Ca) -> bool {
         let named = self.get(note).map(|text| text.trim().replace(':', "").to_ascii_lowercase());
         named.is_some() && named == ca.signer.roots().first().map(Cert::fingerprint)
-    }
-
-    pub fn put_in(self, secret: &mut ObjectMeta) {
-        secret.annotations = Some(self.0).filter(|all| !all.is_empty());
     }
 }

@@ -6,7 +6,10 @@ use std::{fmt, path::PathBuf};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::pki::{BadCa, CaKeyPair, Cert, Error, Name, PrivateKey, SigningCa, Usage, verify_chain};
+use crate::{
+    config::IssuerConfig,
+    pki::{BadCa, CaKeyPair, Cert, Error, Name, PrivateKey, SigningCa, Usage, verify_chain},
+};
 
 #[derive(Clone, PartialEq)]
 pub struct Ca {
@@ -40,7 +43,7 @@ pub enum CaSigner {
 /// A key of ours that someone else has certified.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct HeldKey {
-    pub source: KeySource,
+    pub source: Source,
     pub key: PrivateKey,
     /// The issuing certificate first.
     pub chain: Vec<Cert>,
@@ -48,14 +51,18 @@ pub struct HeldKey {
     pub roots: Vec<Cert>,
 }
 
+/// Where signers come from.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub enum KeySource {
+pub enum Source {
+    BuiltIn,
     /// The name of the user's Secret.
     Supplied(String),
-    /// Where the PKI engine is.
+    /// The URL of the PKI engine.
     Vault(String),
     Imported,
+    /// The server's URL.
+    StepCa(String),
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -66,7 +73,7 @@ pub struct StepCaAccess {
     pub provisioner_name: Option<String>,
     pub provisioner_kid: Option<String>,
     pub password: String,
-    /// For messages.
+    /// The file that the password came from, which messages name.
     pub password_path: PathBuf,
 }
 
@@ -74,7 +81,7 @@ pub struct StepCaAccess {
 #[derive(Clone, PartialEq)]
 pub struct Next {
     pub signer: CaSigner,
-    /// Set once everyone has been given its roots.
+    /// When it takes over. This is set once everyone has been given its roots.
     pub switch_at: Option<Timestamp>,
 }
 
@@ -82,7 +89,7 @@ pub struct Next {
 #[derive(Clone, PartialEq)]
 pub struct Retiring {
     pub roots: Vec<Cert>,
-    /// Set in a rotation from one built-in root to another.
+    /// The old root's key, in a rotation from one built-in root to another.
     pub root_key: Option<PrivateKey>,
     pub retire_at: Timestamp,
 }
@@ -154,6 +161,15 @@ impl Ca {
 }
 
 impl CaSigner {
+    pub fn source(&self) -> Option<Source> {
+        match self {
+            Self::BuiltIn { .. } => Some(Source::BuiltIn),
+            Self::Key(held) => Some(held.source.clone()),
+            Self::StepCa(access) => Some(Source::StepCa(access.url.clone())),
+            Self::Absent { .. } => None,
+        }
+    }
+
     pub fn roots(&self) -> &[Cert] {
         match self {
             Self::BuiltIn { root, .. } => std::slice::from_ref(&root.cert),
@@ -211,7 +227,7 @@ fn token_key(key: &PrivateKey) -> Vec<u8> {
 impl HeldKey {
     /// Checks that it can sign for pods now. `authority` is the name by which they reach the operator.
     pub fn checked(
-        source: KeySource,
+        source: Source,
         key: PrivateKey,
         chain: Vec<Cert>,
         roots: Vec<Cert>,
@@ -227,19 +243,27 @@ impl HeldKey {
     }
 }
 
+impl From<&IssuerConfig> for Source {
+    fn from(config: &IssuerConfig) -> Self {
+        match config {
+            IssuerConfig::BuiltIn => Self::BuiltIn,
+            IssuerConfig::Supplied { secret_name } => Self::Supplied(secret_name.clone()),
+            IssuerConfig::Vault(vault) => Self::Vault(vault.place()),
+            IssuerConfig::Imported => Self::Imported,
+            IssuerConfig::StepCa(step_ca) => Self::StepCa(step_ca.url.to_string()),
+        }
+    }
+}
+
 impl fmt::Display for CaSigner {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::BuiltIn { .. } => f.write_str("the built-in CA"),
-            Self::Key(HeldKey { source: KeySource::Supplied(name), .. }) => {
-                write!(f, "your own CA from Secret `{name}`")
-            }
-            Self::Key(HeldKey { source: KeySource::Vault(place), .. }) => {
-                write!(f, "an intermediate from Vault at {place}")
-            }
-            Self::Key(HeldKey { source: KeySource::Imported, .. }) => f.write_str("an imported intermediate"),
-            Self::StepCa(access) => write!(f, "step-ca at {}", access.url),
-            Self::Absent { .. } => f.write_str("no issuer"),
+        match self.source() {
+            Some(Source::BuiltIn) => f.write_str("the built-in CA"),
+            Some(Source::Supplied(name)) => write!(f, "your own CA from Secret `{name}`"),
+            Some(Source::Vault(place)) => write!(f, "an intermediate from Vault at {place}"),
+            Some(Source::Imported) => f.write_str("an imported intermediate"),
+            Some(Source::StepCa(url)) => write!(f, "step-ca at {url}"),
+            None => f.write_str("no issuer"),
         }
     }
 }

@@ -10,9 +10,10 @@ use tokio::time::{Instant, sleep};
 use super::{input, print, target::Target};
 use crate::{
     ca::{
-        Ca,
+        Stored,
+        holdup::LastingSecret,
         notes::{Note, Notes},
-        rotation::{self, LastingSecret, Schedule, Step},
+        rotation::{self, Schedule, Step},
     },
     cluster::{consumers::Consumers, installed::Installed, namespaces, pods},
     config::{Config, IssuerConfig},
@@ -99,7 +100,7 @@ pub async fn run(command: Command) -> Result<()> {
 
 async fn init(store: &CaStore, schedule: &Schedule) -> Result<()> {
     ensure!(store.get().await?.is_none(), "{store} exists; to replace its root, run `gatehouse ca rotate`");
-    store.create(&schedule.create(Timestamp::now())?).await?;
+    store.write(None, &Stored::new(schedule.create(Timestamp::now())?)).await?;
     let done = if schedule.is_built_in() {
         "Created a new root in"
     } else {
@@ -112,12 +113,15 @@ async fn init(store: &CaStore, schedule: &Schedule) -> Result<()> {
 
 async fn rotate(installed: &Installed, config: &Config, store: &CaStore, schedule: &Schedule) -> Result<()> {
     let before =
-        store.load().await?.with_context(|| format!("{store} does not exist; restore it from a backup"))?;
-    let begin = |ca: &Ca| {
-        Ok(if ca.next.is_none() { schedule.take(Step::Begin, ca, Timestamp::now())? } else { None })
+        store.load().await?.with_context(|| format!("{store} does not exist; restore it from a backup"))?.ca;
+    let begin = |Stored { ca, .. }: &mut Stored| {
+        if let (None, Some(begun)) = (&ca.next, schedule.take(Step::Begin, ca, Timestamp::now())?) {
+            *ca = begun;
+        }
+        Ok(())
     };
     print(match store.update(begin).await? {
-        Some(ca) => format!("Rotation started: {}.\n", rotation::describe(&ca)),
+        Some(Stored { ca, .. }) => format!("Rotation started: {}.\n", rotation::describe(&ca)),
         None => format!("A rotation is already under way: {}.\n", rotation::describe(&before)),
     })?;
     if let Ok(Some(LastingSecret { name, until })) =

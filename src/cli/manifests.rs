@@ -55,6 +55,7 @@ pub async fn run(args: &Args) -> Result<()> {
             .load()
             .await?
             .with_context(|| format!("{store} does not exist; start the operator first, or give --tls-ca"))?
+            .ca
             .roots()
     };
     let settings = WebhookSettings {

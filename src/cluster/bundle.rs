@@ -13,8 +13,8 @@ use kube::{Client, api::ListParams};
 
 use super::{
     Result,
-    api::{fields, shape::digest},
-    listed, namespaces,
+    api::{fields, pager::listed, shape::digest},
+    namespaces,
 };
 use crate::{
     pki::{Cert, sha256_hex},

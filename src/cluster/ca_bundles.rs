@@ -17,8 +17,8 @@ use serde_json::Value;
 
 use super::{
     Kind, Result,
-    api::{fields, raw::send},
-    found, listed,
+    api::{fields, pager::listed},
+    found,
 };
 use crate::{
     pki::Cert,
@@ -45,7 +45,7 @@ pub async fn patch_for<K: Kind>(
     }
     let request = Request::new(K::url_path(&(), None))
         .get(object.name.as_deref().unwrap_or_default(), &GetParams::default())?;
-    let target: Option<Target> = found(send(client, request).await)?;
+    let target: Option<Target> = found(fields::CA_BUNDLES.client(client).request(request).await)?;
     Ok(target.map_or(Ok(None), |target| target.patch(&Cert::bundle(roots))))
 }
 

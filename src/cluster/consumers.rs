@@ -8,12 +8,16 @@ use k8s_openapi::api::core::v1::Secret;
 use kube::{Client, ResourceExt, api::ListParams};
 
 use super::{
-    Result, api::fields, ca_bundles, certificate_apis::CertificateApis, listed, namespaces, service_secrets,
+    Result,
+    api::{fields, pager::listed},
+    ca_bundles,
+    certificate_apis::CertificateApis,
+    namespaces, service_secrets,
 };
 use crate::{
     ca::{
         Ca,
-        rotation::{Holdup, LastingSecret},
+        holdup::{Holdup, LastingSecret},
     },
     config::Config,
     pki::Cert,

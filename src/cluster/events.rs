@@ -1,10 +1,6 @@
 //! Tells people what they should know, in the log and as a Kubernetes Event.
 
-use std::{
-    collections::HashMap,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Instant};
 
 use futures::TryStreamExt;
 use jiff::Timestamp;
@@ -20,12 +16,15 @@ use kube::{
     api::{ListParams, PostParams},
     core::ObjectMeta,
 };
-use parking_lot::Mutex;
 use tracing::{debug, info, warn};
 
-use super::{Error, Result, api::fields, listed};
+use super::{
+    Error, Result,
+    api::{fields, pager::listed},
+};
 use crate::{
-    pki::{Cert, PodRef, sha256_hex},
+    pki::{Cert, PodRef},
+    recent::Recent,
     text::quote,
     wellknown::Installation,
 };
@@ -33,10 +32,6 @@ use crate::{
 pub const CONTROLLER: &str = "gatehouse.dev/operator";
 /// The API server refuses a longer note.
 const MAX_NOTE: usize = 1024;
-/// A retry loop repeats itself, and one Event in this time is enough.
-const REPEAT_INTERVAL: Duration = Duration::from_mins(10);
-/// Teams can cause any number of different warnings. Forgetting them all costs one more Event for each.
-const MAX_REMEMBERED: usize = 10_000;
 
 /// kube's recorder would fold Events with one reason into the first, and lose the later notes.
 #[derive(Clone)]
@@ -44,7 +39,8 @@ pub struct Events {
     client: Client,
     instance: String,
     regarding: ObjectReference,
-    recent_warnings: Arc<Mutex<HashMap<String, Instant>>>,
+    /// A retry loop repeats itself, and one Event in ten minutes is enough.
+    recent_warnings: Arc<Recent<600>>,
 }
 
 impl Events {
@@ -87,16 +83,9 @@ impl Events {
 
     pub async fn warning(&self, reason: &str, note: &str) {
         warn!(reason, namespace = self.regarding.namespace, object = self.regarding.name, "{note}");
-        let key =
-            sha256_hex(format!("{:?} {:?} {note}", self.regarding.namespace, self.regarding.uid).as_bytes());
-        let recent = || self.recent_warnings.lock();
-        let is_repeat = recent().get(&key).is_some_and(|published| published.elapsed() < REPEAT_INTERVAL);
-        if !is_repeat && self.publish("Warning", reason, note).await {
-            let mut recent = recent();
-            if recent.len() >= MAX_REMEMBERED {
-                recent.clear();
-            }
-            recent.insert(key, Instant::now());
+        let (key, now) = ((&self.regarding.namespace, &self.regarding.uid, note), Instant::now());
+        if !self.recent_warnings.contains(key, now) && self.publish("Warning", reason, note).await {
+            self.recent_warnings.add(key, now);
         }
     }
 

@@ -1,5 +1,6 @@
 //! Live look-ups of objects of a configured kind, at whichever version is served.
 
+use futures::{StreamExt, TryStreamExt};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::APIGroup;
 use kube::{
     Api, Client,
@@ -7,7 +8,11 @@ use kube::{
     core::ObjectMeta,
 };
 
-use super::{Error, Result, api::fields::IDENTITY, found};
+use super::{
+    Error, Result,
+    api::{fields::IDENTITY, pager::paged},
+    found,
+};
 use crate::config::GroupResource;
 
 /// Up to `limit` objects, metadata only. A kind that is not installed has none.
@@ -28,15 +33,10 @@ pub async fn first(
         Some(namespace) => Api::namespaced_with(IDENTITY.client(client), namespace, &resource),
         None => Api::all_with(IDENTITY.client(client), &resource),
     };
-    let mut params = ListParams { field_selector: fields, limit: Some(limit), ..ListParams::default() };
-    loop {
-        let page = api.list_metadata(&params).await?;
-        // With a selector, a page may be empty although a later one is not.
-        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-        if !page.items.is_empty() || params.continue_token.is_none() {
-            return Ok(page.items.into_iter().map(|object| object.metadata).collect());
-        }
-    }
+    let params = ListParams { field_selector: fields, limit: Some(limit), ..ListParams::default() };
+    let (api, limit) = (&api, limit.try_into().unwrap_or(usize::MAX));
+    let objects = paged(params, async |params| Ok(api.list_metadata(&params).await?));
+    objects.map_ok(|object| object.metadata).take(limit).try_collect().await
 }
 
 /// A version that isn't served gives the same 404 as a missing kind, so only discovery can tell.

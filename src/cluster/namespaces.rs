@@ -2,15 +2,19 @@
 
 use std::{collections::BTreeSet, future::ready};
 
-use futures::TryStreamExt;
+use futures::{Stream, TryStreamExt};
 use k8s_openapi::api::core::v1::Namespace;
 use kube::{
     Client,
     api::ListParams,
     core::{ObjectMeta, PartialObjectMeta},
 };
+use kube_runtime::watcher::Event;
 
-use super::{Result, api::fields, listed};
+use super::{
+    Result,
+    api::{fields, pager::listed, watch},
+};
 use crate::{
     policy::{self, ClosedNamespace, value_of},
     wellknown::{ENABLED_LABEL, ENABLED_SELECTOR},
@@ -48,4 +52,8 @@ pub async fn enabled(client: &Client) -> Result<BTreeSet<String>> {
         .try_filter_map(name)
         .try_collect()
         .await
+}
+
+pub fn watch_enabled(client: &Client) -> impl Stream<Item = Event<PartialObjectMeta<Namespace>>> {
+    watch::objects(fields::IDENTITY.all(client), watch::all().labels(ENABLED_SELECTOR))
 }

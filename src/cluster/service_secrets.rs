@@ -12,8 +12,8 @@ use kube::{
 
 use super::{
     Kind, Result,
-    api::{fields, shape::Shape},
-    found, listed,
+    api::{fields, pager::listed, shape::Shape},
+    found,
 };
 use crate::{
     policy::annotation,

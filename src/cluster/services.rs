@@ -2,17 +2,19 @@
 
 use std::net::IpAddr;
 
-use futures::{Stream, StreamExt, stream};
+use futures::{Stream, stream};
 use k8s_openapi::api::{core::v1::Service, discovery::v1::EndpointSlice};
 use kube::{Api, Client};
-use kube_runtime::watcher::{self, watch_object};
 
-use super::{Result, api::fields};
+use super::{
+    Result,
+    api::{fields, watch},
+};
 use crate::wellknown::Installation;
 
 const API_SERVER: &str = "kubernetes";
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq)]
 pub struct ClusterAddresses {
     /// Empty if the operator has no Service.
     pub own: Vec<IpAddr>,
@@ -30,18 +32,12 @@ pub async fn addresses(client: &Client, own: &Installation) -> Result<ClusterAdd
 }
 
 /// Yields whenever the addresses may have changed.
-pub fn changes(client: &Client, own: &Installation) -> impl Stream<Item = watcher::Result<()>> + use<> {
+pub fn changes(client: &Client, own: &Installation) -> impl Stream<Item = ()> {
     let service = |namespace, name| {
-        watch_object(fields::SERVICE_ADDRESSES.within::<Service>(client, namespace), name)
-            .map(|event| event.map(drop))
-            .boxed()
+        watch::changes(fields::SERVICE_ADDRESSES.within::<Service>(client, namespace), name)
     };
-    let slice = watch_object(Api::<EndpointSlice>::namespaced(client.clone(), "default"), API_SERVER);
-    stream::select_all([
-        service(&own.namespace, &own.name),
-        service("default", API_SERVER),
-        slice.map(|event| event.map(drop)).boxed(),
-    ])
+    let slice = watch::changes(Api::<EndpointSlice>::namespaced(client.clone(), "default"), API_SERVER);
+    stream::select(stream::select(service(&own.namespace, &own.name), service("default", API_SERVER)), slice)
 }
 
 async fn cluster_ips(client: &Client, namespace: &str, name: &str) -> Result<Vec<IpAddr>> {

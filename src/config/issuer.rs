@@ -23,6 +23,9 @@ pub struct StepCaConfig {
     pub url: BaseUrl,
     pub root_path: PathBuf,
     pub password_path: PathBuf,
+    /// These two come from flags.
+    pub provisioner_name: Option<String>,
+    pub provisioner_kid: Option<String>,
 }
 
 impl Config {
@@ -34,6 +37,8 @@ impl Config {
                 url: url.clone(),
                 root_path: path(&self.root_ca_path, "/home/step/certs/root_ca.crt"),
                 password_path: path(&self.provisioner_password_path, "/home/step/password/password"),
+                provisioner_name: None,
+                provisioner_kid: None,
             }),
             (None, Some(name)) => IssuerConfig::Supplied { secret_name: name.clone() },
             _ if let Some(vault) = &self.ca.vault => IssuerConfig::Vault(vault.clone().into()),

@@ -4,7 +4,6 @@ use std::{convert::Infallible, rc::Rc, time::Instant};
 
 use futures::{StreamExt, stream};
 use kube::{Client, Resource, ResourceExt, api::Patch, core::PartialObjectMeta};
-use kube_runtime::watcher;
 use tokio_stream::wrappers::WatchStream;
 use tracing::info;
 
@@ -18,8 +17,7 @@ use crate::{
         api::{
             fields,
             index::{Index, Key},
-            patch,
-            watch::{in_pages, logged},
+            patch, watch,
         },
         ca_bundles,
         events::Events,
@@ -48,11 +46,11 @@ enum Error {
 }
 
 pub async fn run<K: Kind>(reconciler: Rc<Reconciler>) -> Infallible {
-    let (what, annotated) = (K::plural(&()), Index::default());
-    let events = watcher(fields::CA_INJECTION.all::<PartialObjectMeta<K>>(&reconciler.client), in_pages());
-    let edits = annotated.follow(logged(&what, events), |object| {
-        annotation(&object.metadata, INJECT_CA).is_some().then(|| Rc::new(object))
-    });
+    let annotated = Index::default();
+    let events =
+        watch::objects(fields::CA_INJECTION.all::<PartialObjectMeta<K>>(&reconciler.client), watch::all());
+    let edits = annotated
+        .follow(events, |object| annotation(&object.metadata, INJECT_CA).is_some().then(|| Rc::new(object)));
     let new_roots =
         WatchStream::from_changes(reconciler.issuer.clone()).flat_map(|_| stream::iter(annotated.keys()));
     let reconcile = async |key: &Key| match annotated.get(key) {

@@ -7,7 +7,6 @@ use kube::{
     Api, Client,
     api::{ApiResource, DynamicObject, Patch, PatchParams},
 };
-use kube_runtime::watcher::watch_object;
 use serde_json::json;
 use tokio_stream::wrappers::WatchStream;
 
@@ -15,7 +14,7 @@ use super::write_limit::WriteLimit;
 use crate::{
     cluster::{
         self,
-        api::{backoff::Backoff, watch::logged},
+        api::{backoff::Backoff, watch},
         certificate_apis::trust_anchors,
         events::Events,
     },
@@ -25,7 +24,7 @@ use crate::{
 
 pub async fn run(client: &Client, kind: &ApiResource, issuer: &LiveIssuer, events: &Events) -> Infallible {
     let api = Api::<DynamicObject>::all_with(client.clone(), kind);
-    let edits = logged("the ClusterTrustBundle", watch_object(api.clone(), CLUSTER_TRUST_BUNDLE)).map(drop);
+    let edits = watch::changes(api.clone(), CLUSTER_TRUST_BUNDLE);
     let mut changes =
         pin!(stream::select(edits, WatchStream::new(issuer.clone()).map(drop)).ready_chunks(16));
     let writes = WriteLimit::default();

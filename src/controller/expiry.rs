@@ -15,10 +15,7 @@ use kube_runtime::watcher::{self, Event};
 use crate::{
     cluster::{
         Kind,
-        api::{
-            fields,
-            watch::{in_pages, logged},
-        },
+        api::{fields, watch},
         events::Events,
         service_secrets,
     },
@@ -59,7 +56,7 @@ struct Certificates {
 }
 
 pub async fn of_pods(client: Client, events: Events) -> Infallible {
-    let running = in_pages()
+    let running = watch::all()
         .labels(&format!("{RECORDED_LABEL}=true"))
         .fields("status.phase!=Succeeded,status.phase!=Failed");
     let counts = Counts::pod_certificates();
@@ -68,7 +65,7 @@ pub async fn of_pods(client: Client, events: Events) -> Infallible {
 }
 
 pub async fn of_secrets(client: Client, events: Events) -> Infallible {
-    let (ours, counts) = (in_pages().labels(&service_secrets::selector()), Counts::secret_certificates());
+    let (ours, counts) = (watch::all().labels(&service_secrets::selector()), Counts::secret_certificates());
     run::<Secret>(&client, ours, Certificates { by_uid: [].into(), holder: Holder::Secret, counts, events })
         .await
 }
@@ -78,9 +75,7 @@ async fn run<K: Kind>(
     chosen: watcher::Config,
     mut certificates: Certificates,
 ) -> Infallible {
-    let what = K::plural(&());
-    let mut changes =
-        pin!(logged(&what, watcher::watcher(fields::RECORD.all::<PartialObjectMeta<K>>(client), chosen)));
+    let mut changes = pin!(watch::objects(fields::RECORD.all::<PartialObjectMeta<K>>(client), chosen));
     let (mut ticks, mut reports) = (tokio::time::interval(TICK), FuturesUnordered::new());
     loop {
         tokio::select! {

@@ -13,16 +13,15 @@ use std::{
     convert::Infallible,
     future::ready,
     rc::Rc,
-    sync::OnceLock,
     time::{Duration, Instant},
 };
 
 use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use kube::{Api, Client, ResourceExt, api::ApiResource};
-use kube_runtime::watcher::{Event, watcher};
+use kube_runtime::watcher::Event;
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::sync::watch::Receiver;
 use tokio_stream::wrappers::WatchStream;
 use tracing::{info, warn};
 
@@ -34,7 +33,7 @@ use crate::{
             backoff::Backoff,
             fields,
             index::{Index, Key},
-            watch::{in_pages, logged},
+            watch,
         },
         events::Events,
         pod_certificate_requests::{self, PodCertificateRequest, Status},
@@ -60,7 +59,7 @@ pub struct Reconciler {
     pub client: Client,
     pub issuance: Issuance,
     pub events: Events,
-    pub is_leader: watch::Receiver<bool>,
+    pub is_leader: Receiver<bool>,
     pub standby: Standby,
 }
 
@@ -90,10 +89,7 @@ impl Unanswered {
 
 pub async fn run(reconciler: &Reconciler, kind: &ApiResource) -> Infallible {
     let api = Api::all_with(fields::POD_CERTIFICATE_REQUEST.client(&reconciler.client), kind);
-    let events = logged(
-        "PodCertificateRequests",
-        watcher(api, in_pages().fields(&format!("spec.signerName={SIGNER}"))),
-    );
+    let events = watch::objects(api, watch::all().fields(&format!("spec.signerName={SIGNER}")));
     let events = events.filter_map(|event| ready(reconciler.standby.only_pending(event, Instant::now())));
     let pending = Index::default();
     let edits = pending.follow(events, |request| Some(Rc::new(request))).map(|change| change.key);
@@ -147,16 +143,16 @@ impl Standby {
 impl Reconciler {
     async fn answer(&self, object: &PodCertificateRequest, kind: &ApiResource) -> Result<(), Unanswered> {
         let namespace = &object.namespace().unwrap_or_default();
-        let request = KubeletRequest { namespace, spec: &object.spec, found: OnceLock::new() };
-        let obstacle = match self.issuance.issue(&request).await {
-            Ok(chain) => match self.deliver(object, kind, &request, &chain).await {
+        let mut request = KubeletRequest { namespace, spec: &object.spec, found: None };
+        let obstacle = match self.issuance.issue(&mut request).await {
+            Ok((chain, ())) => match self.deliver(object, kind, &request, &chain).await {
                 Ok(()) => return Ok(()),
                 Err(error) => Unanswered::Write(error),
             },
             Err(error) => Unanswered::Issuance(error),
         };
 
-        let pod = request.found.get();
+        let pod = request.found.as_ref();
         let age =
             Timestamp::now().duration_since(object.creation_timestamp().map_or(Timestamp::MAX, |at| at.0));
         let denial = match &obstacle {
@@ -223,7 +219,7 @@ impl Reconciler {
         }
         // Retry here, since this pod has no agent to report a missing record.
         let (issuer, mut backoff) = (self.issuance.issuer(), Backoff::default());
-        for pod in std::iter::repeat_n(request.found.get(), RECORD_ATTEMPTS).flatten() {
+        for pod in std::iter::repeat_n(request.found.as_ref(), RECORD_ATTEMPTS).flatten() {
             if self.recorder().issued(pod, chain, issuer.roots.fingerprint()).await {
                 break;
             }

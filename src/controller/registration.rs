@@ -12,14 +12,13 @@ use kube::{
     Api, Client, Resource,
     core::{ObjectMeta, PartialObjectMeta},
 };
-use kube_runtime::watcher;
-use tokio::sync::watch;
+use tokio::sync::watch::Receiver;
 use tracing::warn;
 
 use crate::{
     cluster::{
         self, Retry, Retryable,
-        api::{backoff::Backoff, watch::logged},
+        api::{backoff::Backoff, watch},
         configurations::ConfigurationApi,
         events::Events,
         lease,
@@ -68,7 +67,7 @@ impl Retryable for Error {
 pub struct Registrar {
     pub client: Client,
     pub settings: WebhookSettings,
-    pub roots: watch::Receiver<Vec<Cert>>,
+    pub roots: Receiver<Vec<Cert>>,
     pub keep_selector_keys: Vec<String>,
     /// When this ClusterRole is deleted, Kubernetes deletes the configurations.
     pub owner: Option<String>,
@@ -119,13 +118,13 @@ impl Registrar {
     pub async fn run(&self) -> Infallible {
         let watches = ConfigurationId::ALL.map(|id| {
             let ConfigurationApi { api, name } = self.api(id);
-            logged("webhook configurations", watcher::watch_object(api, &name)).map(drop).boxed_local()
+            watch::changes(api, &name).boxed_local()
         });
         // A rollout or a rollback changes which replica is in charge.
         let Installation { namespace, name } = &self.settings.installation;
         let rollouts = self.pod_name.as_ref().map(|_| {
             let api = Api::<PartialObjectMeta<Deployment>>::namespaced(self.client.clone(), namespace);
-            logged("the Deployment", watcher::watch_object(api, name)).map(drop).boxed_local()
+            watch::changes(api, name).boxed_local()
         });
         let mut changes = stream::select_all(watches.into_iter().chain(rollouts)).ready_chunks(64);
         let (mut roots, mut backoff) = (self.roots.clone(), Backoff::default());
@@ -143,7 +142,7 @@ impl Registrar {
 
     /// Repairs the configurations while the leader belongs to another rollout. A leader from an older rollout
     /// stops repairing once a newer one has registered, and if that rollout stalls, it may stay the leader.
-    pub async fn repair_during_rollout(&self, mut leader: watch::Receiver<Option<String>>) -> Infallible {
+    pub async fn repair_during_rollout(&self, mut leader: Receiver<Option<String>>) -> Infallible {
         loop {
             let pod = leader.borrow_and_update().clone();
             let repair = async {

@@ -11,9 +11,9 @@ use std::{
 
 use futures::{StreamExt, stream};
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{self as core, Namespace, Secret};
-use kube::{Client, core::PartialObjectMeta};
-use kube_runtime::{WatchStreamExt, watcher};
+use k8s_openapi::api::core::v1::{self as core, Secret};
+use kube::{Client, ResourceExt, core::PartialObjectMeta};
+use kube_runtime::watcher::Event;
 use tokio_stream::wrappers::WatchStream;
 
 use super::{
@@ -26,10 +26,10 @@ use crate::{
         api::{
             fields,
             index::{Index, Key},
-            patch,
-            watch::{in_pages, logged},
+            patch, watch,
         },
         events::Events,
+        namespaces,
         service_secrets::{self, NameTaken},
     },
     files,
@@ -38,7 +38,7 @@ use crate::{
     pki::Cert,
     policy::{Denial, annotation},
     text::cut,
-    wellknown::{ENABLED_SELECTOR, is_dns_label},
+    wellknown::is_dns_label,
     workload::{
         annotations,
         secret::{self, Contents, Owner, Service, TrustedRoots},
@@ -112,14 +112,13 @@ impl Reconciler {
 
     pub async fn run(self, issuer: LiveIssuer, rules: LiveRules) -> Infallible {
         let services = fields::SERVICE_SUMMARY.all::<PartialObjectMeta<core::Service>>(&self.client);
-        let services = self.asking.follow(logged("Services", watcher(services, in_pages())), |service| {
+        let services = self.asking.follow(watch::objects(services, watch::all()), |service| {
             annotation(&service.metadata, annotations::SECRET)?;
             service.metadata.uid.filter(|_| service.metadata.deletion_timestamp.is_none()).map(Rc::from)
         });
 
         let secrets = fields::SECRET_OWNER.all::<PartialObjectMeta<Secret>>(&self.client);
-        let secrets =
-            logged("Services' Secrets", watcher(secrets, in_pages().labels(&service_secrets::selector())));
+        let secrets = watch::objects(secrets, watch::all().labels(&service_secrets::selector()));
         let secrets = self.owners.follow(secrets, |secret| match secret::owner(&secret.metadata) {
             Owner::Service(name) if is_dns_label(name) => Some(name.into()),
             _ => None,
@@ -129,13 +128,10 @@ impl Reconciler {
                 .map(move |name| Key::new(&change.key.namespace, &name))
         });
 
-        let enabled = fields::IDENTITY.all::<PartialObjectMeta<Namespace>>(&self.client);
-        let enabled = logged(
-            "enabled namespaces",
-            watcher(enabled, in_pages().labels(ENABLED_SELECTOR)).applied_objects(),
-        );
-        let in_enabled =
-            enabled.map(|it| self.asking.keys_in(&it.metadata.name.unwrap_or_default(), |_| true));
+        let in_enabled = namespaces::watch_enabled(&self.client).map(|event| match event {
+            Event::Apply(it) | Event::InitApply(it) => self.asking.keys_in(&it.name_any(), |_| true),
+            _ => Vec::new(),
+        });
         let settings = stream::select(
             WatchStream::from_changes(issuer).map(drop),
             WatchStream::from_changes(rules).map(drop),
@@ -200,7 +196,7 @@ impl Reconciler {
             .certificate(namespace, &self.issuance.rules())
             .map(|wanted| wanted.checksum())
             .unwrap_or_default();
-        let due = |held: &Contents| held.due(&request, issuer.roots.own(), issuer.signer.not_after());
+        let due = |held: &Contents| held.due(&request, issuer.roots.own(), issuer.not_after());
         let uid = service.metadata.uid.as_deref().unwrap_or_default();
         let unwritten = || self.unwritten.borrow_mut();
         let mut fresh = unwritten().get(key).cloned();
@@ -250,8 +246,8 @@ impl Reconciler {
         held: Option<&Contents>,
     ) -> Result<Contents, issuance::Error> {
         let previous_serial = held.and_then(|held| held.chain.first()).map(Cert::serial);
-        let (key, chain, request) =
-            ServiceRequest::new(namespace, service, previous_serial).fulfill(&self.issuance).await?;
+        let (chain, (key, request)) =
+            self.issuance.issue(&mut ServiceRequest { namespace, service, previous_serial }).await?;
         Ok(Contents { key, chain, request, signer: issuer.roots.fingerprint().into() })
     }
 

@@ -11,7 +11,6 @@ use kube::{
     api::ListParams,
     core::{ObjectMeta, PartialObjectMeta},
 };
-use kube_runtime::watcher;
 use tracing::{debug, warn};
 
 use super::queue::{self, Next};
@@ -21,7 +20,7 @@ use crate::{
         api::{
             fields,
             index::{Index, Key},
-            watch::{in_pages, logged},
+            watch,
         },
     },
     policy::{annotation, value_of},
@@ -48,7 +47,7 @@ struct Token {
 
 pub async fn run(client: &Client, token_lifetime: Duration) -> Infallible {
     let secrets = fields::TOKEN_SECRET.all::<PartialObjectMeta<Secret>>(client);
-    let events = logged("token Secrets", watcher(secrets, in_pages().labels(&format!("{TOKEN_LABEL}=true"))));
+    let events = watch::objects(secrets, watch::all().labels(&format!("{TOKEN_LABEL}=true")));
     let tokens = Index::default();
     let changes = tokens.follow(events, |secret| Token::of(secret.metadata, token_lifetime).map(Rc::new));
     let reconcile = async |key: &Key| match tokens.get(key) {

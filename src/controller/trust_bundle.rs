@@ -14,15 +14,13 @@ use std::{
 };
 
 use futures::{StreamExt, stream};
-use k8s_openapi::api::core::v1::{ConfigMap, Namespace};
+use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{
     Client,
     api::{Patch, PatchParams},
-    core::PartialObjectMeta,
 };
-use kube_runtime::watcher;
 use serde_json::json;
-use tokio::sync::watch;
+use tokio::sync::watch::Receiver;
 use tokio_stream::wrappers::WatchStream;
 use tracing::info;
 
@@ -31,16 +29,17 @@ use super::{
     write_limit::{TooManyWrites, WriteLimit},
 };
 use crate::{
-    ca::rotation::Holdup,
+    ca::holdup::Holdup,
     cluster::{
         self,
         api::{
             fields,
             index::{Index, Key},
-            watch::{in_pages, logged},
+            watch,
         },
         bundle::{self, Bundle},
         events::Events,
+        namespaces,
     },
     config::BaseUrl,
     inject::AuthorityUrls,
@@ -49,7 +48,7 @@ use crate::{
     telemetry::metrics::Counts,
     wellknown::{
         ADDITIONAL_ROOTS_KEY, AUTHORITY_IP_URL_KEY, AUTHORITY_URL_KEY, BUNDLE_CONFIG_MAP, BUNDLE_KEY,
-        ENABLED_SELECTOR, FIELD_MANAGER, STEP_CA_URL_KEY,
+        FIELD_MANAGER, STEP_CA_URL_KEY,
     },
 };
 
@@ -61,7 +60,7 @@ pub struct Publisher {
     client: Client,
     own_namespace: String,
     issuer: LiveIssuer,
-    authority: watch::Receiver<AuthorityUrls>,
+    authority: Receiver<AuthorityUrls>,
     events: Events,
     writes: WriteLimit,
     enabled: Index<()>,
@@ -85,7 +84,7 @@ impl Publisher {
         client: Client,
         own_namespace: String,
         issuer: LiveIssuer,
-        authority: watch::Receiver<AuthorityUrls>,
+        authority: Receiver<AuthorityUrls>,
         events: Events,
     ) -> Self {
         let (writes, enabled, checksums, offered, announced) = Default::default();
@@ -106,18 +105,17 @@ impl Publisher {
     pub async fn run(&self) -> Infallible {
         let summarize = |bundle: ConfigMap| Some(bundle::checksum(&bundle).into());
         let bundles = fields::BUNDLE_DIGESTS.all(&self.client);
-        let mut bundles = pin!(watcher(bundles, in_pages().fields(&bundle::selector())));
+        let mut bundles = pin!(watch::with_failures(bundles, watch::all().fields(&bundle::selector())));
         // Pods can't start without their bundle, so if this list fails, those that it has not reached are written unseen.
         while !self.checksums.is_complete()
-            && let Some(Ok(event)) = bundles.next().await
+            && let Some(Some(event)) = bundles.next().await
         {
             self.checksums.apply(event, summarize);
         }
         let edits =
-            self.checksums.follow(logged("trust bundles", bundles), summarize).map(|change| change.key);
+            self.checksums.follow(bundles.filter_map(std::future::ready), summarize).map(|change| change.key);
 
-        let enabled = fields::IDENTITY.all::<PartialObjectMeta<Namespace>>(&self.client);
-        let enabled = logged("enabled namespaces", watcher(enabled, in_pages().labels(ENABLED_SELECTOR)));
+        let enabled = namespaces::watch_enabled(&self.client);
         let enabled =
             self.enabled.follow(enabled, |it| it.metadata.deletion_timestamp.is_none().then_some(()));
         let settings = stream::select(
@@ -254,7 +252,7 @@ impl Publisher {
             (ADDITIONAL_ROOTS_KEY, Cert::bundle(issuer.roots.additional())),
             (AUTHORITY_URL_KEY, by_name.to_string()),
             (AUTHORITY_IP_URL_KEY, by_address.unwrap_or(by_name).to_string()),
-            (STEP_CA_URL_KEY, issuer.signer.step_ca_url().map(BaseUrl::to_string).unwrap_or_default()),
+            (STEP_CA_URL_KEY, issuer.step_ca_url().map(BaseUrl::to_string).unwrap_or_default()),
         ];
         Bundle(entries.map(|(key, text)| (key.into(), text)).into())
     }

@@ -1,16 +1,13 @@
 //! Limits the writes to each object, for when another controller keeps undoing them.
 
-use std::{
-    collections::HashMap,
-    time::{Duration, Instant},
-};
+use std::time::Instant;
 
-use parking_lot::Mutex;
+use crate::recent::Recent;
 
-const MAX_WRITES_A_MINUTE: u8 = 20;
+const MAX_WRITES_A_MINUTE: u32 = 20;
 
 #[derive(Default)]
-pub struct WriteLimit(Mutex<HashMap<String, (u8, Instant)>>);
+pub struct WriteLimit(Recent<60>);
 
 #[derive(Debug, thiserror::Error)]
 #[error(
@@ -20,22 +17,14 @@ pub struct TooManyWrites;
 
 impl WriteLimit {
     pub fn take(&self, object: &str, now: Instant) -> Result<(), TooManyWrites> {
-        let mut objects = self.0.lock();
-        let is_recent = |since: &Instant| now.duration_since(*since) < Duration::from_mins(1);
-        if objects.len() == objects.capacity() {
-            objects.retain(|_, (_, since)| is_recent(since));
-        }
-        let (count, since) = objects.entry(object.into()).or_insert((0, now));
-        if !is_recent(since) {
-            (*count, *since) = (0, now);
-        }
-        *count = count.saturating_add(1);
-        if *count > MAX_WRITES_A_MINUTE { Err(TooManyWrites) } else { Ok(()) }
+        if self.0.add(object, now) > MAX_WRITES_A_MINUTE { Err(TooManyWrites) } else { Ok(()) }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use super::*;
 
     #[test]

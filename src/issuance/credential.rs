@@ -16,12 +16,13 @@ use parking_lot::Mutex;
 
 use super::{
     AuditRecord, Error, ErrorKind,
-    throttle::{NamespaceShares, RateLimit, RejectedCredentials},
+    throttle::{NamespaceShares, RateLimit},
 };
 use crate::{
     cluster::{api::fields, found, pods, signing_keys::SigningKeys},
     issuer::{self, Issuer},
     pki::{Cert, PodRef},
+    recent::Recent,
     text::cut,
     token::{
         SecretRef,
@@ -53,7 +54,8 @@ pub enum Credential<'a> {
 pub struct Authenticator {
     client: Client,
     keys: Arc<SigningKeys>,
-    dead: Mutex<RejectedCredentials>,
+    /// Credentials that looked right, and that the API server then showed to be dead.
+    dead: Recent<86400>,
     wasted_calls: Mutex<RateLimit>,
     shares: Arc<Mutex<NamespaceShares>>,
 }
@@ -159,7 +161,7 @@ impl Credential<'_> {
 impl Authenticator {
     pub fn new(client: Client, keys: Arc<SigningKeys>) -> Self {
         let wasted_calls = Mutex::new(RateLimit::new(WASTED_CALLS_PER_SECOND, Instant::now()));
-        Self { client, keys, dead: Mutex::default(), wasted_calls, shares: Arc::default() }
+        Self { client, keys, dead: Recent::default(), wasted_calls, shares: Arc::default() }
     }
 
     /// Finds the caller's pod and hands it to `work`. A credential that fails in either step is throttled from then on.
@@ -177,7 +179,7 @@ impl Authenticator {
         };
         let place = namespace.map(|namespace| self.take_place(namespace)).transpose();
         let place = place.inspect_err(|_| record.is_repeat = true)?;
-        record.is_repeat = self.dead.lock().contains(credential.bytes());
+        record.is_repeat = self.dead.contains(credential.bytes(), Instant::now());
         let is_doubtful = !is_verified || record.is_repeat;
         if is_doubtful && !self.wasted_calls.lock().try_take(CALLS_PER_CREDENTIAL, Instant::now()) {
             return Err(BadCredential::Throttled.into());
@@ -185,7 +187,7 @@ impl Authenticator {
         let result = async { work(self.find_pod(claim, place, record).await?, record).await }.await;
         match &result {
             Err(error) if error.kind == ErrorKind::Unauthenticated && !is_doubtful => {
-                self.dead.lock().insert(credential.bytes());
+                self.dead.add(credential.bytes(), Instant::now());
             }
             Ok(_) if is_doubtful => self.wasted_calls.lock().give_back(CALLS_PER_CREDENTIAL),
             _ => {}
@@ -209,7 +211,7 @@ impl Authenticator {
         let claim = match credential {
             Credential::Token { token, pod_name } => {
                 let token = token.ok_or(BadCredential::NoToken)?.trim();
-                let claims = issuer.tokens.verify(token, Timestamp::now()).map_err(BadCredential::Token)?;
+                let claims = issuer.verify_token(token, Timestamp::now()).map_err(BadCredential::Token)?;
                 Claim::Token { id: claims.jti, secret: claims.secret.ok_or(BadCredential::NoPod)?, pod_name }
             }
             Credential::ServiceAccount(token) => {

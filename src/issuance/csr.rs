@@ -1,8 +1,6 @@
 //! A CertificateSigningRequest as the requester. For an owned one, the operator writes a Secret on its
 //! author's behalf, so the author must have the rights to do that.
 
-use std::sync::OnceLock;
-
 use futures::future::try_join_all;
 use k8s_openapi::api::{
     authorization::v1::{ResourceAttributes, SubjectAccessReview, SubjectAccessReviewSpec},
@@ -23,58 +21,47 @@ use crate::{
     },
 };
 
-pub struct CsrRequest<'a> {
-    csr: &'a CertificateSigningRequest,
-    target: OnceLock<Option<Secret>>,
-}
-
-impl<'a> CsrRequest<'a> {
-    pub fn new(csr: &'a CertificateSigningRequest) -> Self {
-        Self { csr, target: OnceLock::new() }
-    }
-
-    /// The Secret to deliver to, as the checks found it.
-    pub fn into_target(self) -> Option<Secret> {
-        self.target.into_inner().flatten()
-    }
-}
+pub struct OwnedCsr<'a>(pub &'a CertificateSigningRequest);
 
 #[derive(Debug, thiserror::Error)]
 #[error("an authorizer could not answer: {0}")]
 struct AuthorizerFailed(String);
 
-impl Requester for CsrRequest<'_> {
+impl Requester for OwnedCsr<'_> {
+    /// The Secret to deliver to, as the checks found it.
+    type Output = Option<Secret>;
+
     fn credential(&self) -> &'static str {
         "csr"
     }
 
     /// A denial gathers every reason.
     async fn authorize(
-        &self,
+        &mut self,
         issuance: &Issuance,
         _: &Issuer,
         record: &mut AuditRecord,
-    ) -> Result<Approved, Error> {
-        let (client, spec) = (&issuance.client, &self.csr.spec);
+    ) -> Result<Approved<Self::Output>, Error> {
+        let (client, spec) = (&issuance.client, &self.0.spec);
         note_requester(spec, record);
-        let destination = Destination::of(&self.csr.metadata).map_err(Error::forbidden)?;
+        let destination = Destination::of(&self.0.metadata).map_err(Error::forbidden)?;
         let namespace = &destination.namespace;
         let rights =
             destination.rights().map(|(verb, name)| missing_right(client, spec, verb, namespace, name));
         let mut violations = Violations(try_join_all(rights).await?.into_iter().flatten().collect());
+        let mut target = None;
         // Only someone with those rights gets to learn whether the Secret exists.
         if violations.0.is_empty() {
-            let target =
+            target =
                 fields::CSR_SECRET.within::<Secret>(client, namespace).get_opt(&destination.secret).await?;
             violations.check(csr_delivery::check_target(&destination, target.as_ref()));
-            self.target.set(target).ok();
         }
         if !namespaces::is_enabled(client, namespace).await? {
             violations.0.push(ClosedNamespace::NotEnabled(namespace.clone()).into());
         }
         match csr::validate(spec, Some(namespace), &issuance.rules()) {
             Ok(ValidatedRequest { csr, spec }) if violations.0.is_empty() => {
-                Ok(Approved { key: SubjectKey::Requested(csr), spec })
+                Ok(Approved { key: SubjectKey::Requested(csr), spec, output: target })
             }
             validated => {
                 violations.0.extend(validated.err().unwrap_or_default().0);
@@ -88,12 +75,14 @@ impl Requester for CsrRequest<'_> {
 pub struct ApprovedCsr<'a>(pub &'a CertificateSigningRequestSpec);
 
 impl Requester for ApprovedCsr<'_> {
+    type Output = ();
+
     fn credential(&self) -> &'static str {
         "csr"
     }
 
     async fn authorize(
-        &self,
+        &mut self,
         issuance: &Issuance,
         _: &Issuer,
         record: &mut AuditRecord,
@@ -101,7 +90,7 @@ impl Requester for ApprovedCsr<'_> {
         note_requester(self.0, record);
         let ValidatedRequest { csr, spec } =
             csr::validate(self.0, None, &issuance.rules()).map_err(Error::forbidden)?;
-        Ok(Approved { key: SubjectKey::Requested(csr), spec })
+        Ok(Approved { key: SubjectKey::Requested(csr), spec, output: () })
     }
 }
 

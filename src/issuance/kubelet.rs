@@ -1,6 +1,6 @@
 //! The kubelet as the requester, on behalf of a pod. The API server has checked that it holds the key.
 
-use std::{sync::OnceLock, time::Duration};
+use std::time::Duration;
 
 use jiff::Timestamp;
 
@@ -27,8 +27,8 @@ const DEFAULT_MAX_EXPIRATION: u64 = 86400;
 pub struct KubeletRequest<'a> {
     pub namespace: &'a str,
     pub spec: &'a Spec,
-    /// Set once the pod is known, so that the outcome can be recorded on it.
-    pub found: OnceLock<RecordedPod>,
+    /// The pod, once it is known, so that a refusal can be recorded on it too.
+    pub found: Option<RecordedPod>,
 }
 
 /// A refusal that no change to the pod, the namespace or the config can lift. Only these become denials,
@@ -80,19 +80,21 @@ impl From<PermanentRefusal> for Error {
 }
 
 impl Requester for KubeletRequest<'_> {
+    type Output = ();
+
     fn credential(&self) -> &'static str {
         "pod_certificate_request"
     }
 
     async fn authorize(
-        &self,
+        &mut self,
         issuance: &Issuance,
         issuer: &Issuer,
         record: &mut AuditRecord,
     ) -> Result<Approved, Error> {
-        let (Self { namespace, spec, .. }, client) = (self, &issuance.client);
+        let (namespace, spec, client) = (self.namespace, self.spec, &issuance.client);
         let reference =
-            PodRef { namespace: (*namespace).into(), name: spec.pod_name.clone(), uid: spec.pod_uid.clone() };
+            PodRef { namespace: namespace.into(), name: spec.pod_name.clone(), uid: spec.pod_uid.clone() };
         record.pod = Some(reference.clone());
         record.service_account = Some(spec.service_account_name.clone());
         record.user = Some(format!("system:node:{}", spec.node_name));
@@ -105,7 +107,7 @@ impl Requester for KubeletRequest<'_> {
                 pod.filter(|pod| pod.metadata.uid.as_ref() == Some(&spec.pod_uid) && !pod.has_finished());
             let pod = pod.ok_or_else(|| PermanentRefusal::PodGone(reference.clone()))?;
             self.check_is_for(&pod, &reference)?;
-            let found = self.found.get_or_init(|| RecordedPod::new(reference.clone(), &pod));
+            let found = self.found.insert(RecordedPod::new(reference.clone(), &pod));
             found.note_in(record, &pod);
             record.is_repeat = found.record.current_failure().is_some();
             let key = self.key()?;
@@ -119,12 +121,12 @@ impl Requester for KubeletRequest<'_> {
             Err(closed @ ClosedNamespace::Exempt(_)) => return Err(PermanentRefusal::Exempt(closed).into()),
             open => open.map_err(Error::forbidden)?,
         }
-        if issuer.signer.needs_csr() && matches!(key, SubjectKey::Certified(_)) {
+        if issuer.needs_csr() && matches!(key, SubjectKey::Certified(_)) {
             return Err(Error::forbidden(NoKubeletSupport::NeedsCsr));
         }
-        pod_certificate::check_ca(issuer.signer.not_after(), Timestamp::now())
+        pod_certificate::check_ca(issuer.not_after(), Timestamp::now())
             .map_err(|why| Error::new(ErrorKind::Unavailable, why))?;
-        Ok(Approved { key, spec: spec? })
+        Ok(Approved { key, spec: spec?, output: () })
     }
 }
 
@@ -154,7 +156,7 @@ impl KubeletRequest<'_> {
     fn certificate(&self, pod: &Pod, reference: &PodRef, rules: &Rules) -> Result<CertificateSpec, Error> {
         let identity = match Identity::of(pod, self.namespace, rules).map_err(Error::forbidden)? {
             Some(identity) => identity,
-            None if pod.injected_volume().is_some() => {
+            None if pod.annotation(annotations::VOLUME).is_some() => {
                 return Err(Error::forbidden(FixableRefusal::NameRemoved));
             }
             None => Identity::spiffe_only(pod, self.namespace, rules).map_err(Error::forbidden)?,
@@ -208,7 +210,7 @@ mod tests {
             let mut spec = json!({"podName": "", "podUID": "", "serviceAccountName": "", "nodeName": ""});
             spec.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
             let spec = serde_json::from_value(spec).unwrap();
-            let found = match (KubeletRequest { namespace: "", spec: &spec, found: OnceLock::new() }).key() {
+            let found = match (KubeletRequest { namespace: "", spec: &spec, found: None }).key() {
                 Ok(SubjectKey::Certified(found)) if found.der_bytes() == key.der_bytes() => "a bare key",
                 Ok(SubjectKey::Requested(found)) if found.key.der_bytes() == key.der_bytes() => "a CSR",
                 Ok(_) => "another key",

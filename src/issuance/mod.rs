@@ -49,22 +49,26 @@ pub type LiveRules = watch::Receiver<Arc<Rules>>;
 
 /// Someone who asks for a certificate, with their request.
 pub trait Requester {
+    /// What the checks have found or made, and the caller needs to deliver the certificate.
+    type Output: Send;
+
     /// The kind of credential, as metrics and audit records name it.
     fn credential(&self) -> &'static str;
 
     /// Gathers the facts and gives the verdict. It notes in `record` who is asking as soon as that is known.
     fn authorize(
-        &self,
+        &mut self,
         issuance: &Issuance,
         issuer: &Issuer,
         record: &mut AuditRecord,
-    ) -> impl Future<Output = Result<Approved, Error>> + Send;
+    ) -> impl Future<Output = Result<Approved<Self::Output>, Error>> + Send;
 }
 
 /// What a requester may have.
-pub struct Approved {
+pub struct Approved<T = ()> {
     pub key: SubjectKey,
     pub spec: CertificateSpec,
+    pub output: T,
 }
 
 pub struct Issuance {
@@ -106,14 +110,14 @@ impl Issuance {
     }
 
     /// Returns the leaf, then its chain.
-    pub async fn issue(&self, requester: &impl Requester) -> Result<Vec<Cert>, Error> {
+    pub async fn issue<R: Requester>(&self, requester: &mut R) -> Result<(Vec<Cert>, R::Output), Error> {
         let mut record = AuditRecord { credential: requester.credential(), ..AuditRecord::default() };
         let issuer = self.issuer();
         let work = async {
             let _permit = self.admit()?;
-            let Approved { key, spec } = requester.authorize(self, &issuer, &mut record).await?;
+            let Approved { key, spec, output } = requester.authorize(self, &issuer, &mut record).await?;
             record.names = Some(spec.subject.to_string());
-            Ok(issuer.signer.sign(&key, &spec).await?)
+            Ok((issuer.sign(&key, &spec).await?, output))
         };
         let result = tokio::time::timeout(DEADLINE, work).await;
         let result = result.unwrap_or_else(|_| Err(Error::new(ErrorKind::Unavailable, Overload::TooSlow)));
@@ -123,12 +127,12 @@ impl Issuance {
             _ => None,
         };
         let muted = limit.is_some_and(|limit| !limit.lock().try_take(1, Instant::now()));
-        record.finish(result.as_deref(), muted);
+        record.finish(result.as_ref().map(|(chain, _)| &chain[..]), muted);
         result.map_err(|error| error.in_flood(muted))
     }
 
     /// Authorizes without signing, for a CSR that another signer issues or that has its certificate already.
-    pub async fn check(&self, requester: &impl Requester) -> Result<Approved, Error> {
+    pub async fn check<R: Requester>(&self, requester: &mut R) -> Result<Approved<R::Output>, Error> {
         let mut record = AuditRecord { credential: requester.credential(), ..AuditRecord::default() };
         let verdict = requester.authorize(self, &self.issuer(), &mut record).await;
         verdict.inspect_err(|error| record.finish(Err(error), false))

@@ -1,7 +1,7 @@
 //! A pod as the requester. Whatever its credential, it must be alive, in an enabled namespace, and
 //! allowed the names that it has now.
 
-use std::{net::IpAddr, sync::OnceLock, time::Duration};
+use std::{net::IpAddr, time::Duration};
 
 use jiff::Timestamp;
 
@@ -31,8 +31,8 @@ pub struct PodRequest<'a> {
     /// Each is empty, RFC 3339, or a duration from now.
     pub not_before: &'a str,
     pub not_after: &'a str,
-    /// Set once the pod is known, so that the outcome can be recorded on it.
-    pub found: OnceLock<(RecordedPod, Option<Place>)>,
+    /// The pod, once it is known, so that a refusal can be recorded on it too.
+    pub found: Option<(RecordedPod, Option<Place>)>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -63,35 +63,36 @@ impl From<Cause> for Error {
 }
 
 impl Requester for PodRequest<'_> {
+    type Output = ();
+
     fn credential(&self) -> &'static str {
         self.credential.name()
     }
 
     async fn authorize(
-        &self,
+        &mut self,
         issuance: &Issuance,
         issuer: &Issuer,
         record: &mut AuditRecord,
     ) -> Result<Approved, Error> {
         record.source = self.source;
+        let (authenticator, credential) = (self.authenticator, self.credential);
         let decide = |LivePod { pod, reference, token, place }, record: &mut AuditRecord| {
-            let (found, _) = self.found.get_or_init(|| (RecordedPod::new(reference, &pod), place));
-            found.note_in(record, &pod);
             // The pod can be large, so it is dropped before the next wait.
-            let verdict = self.decide(&pod, &found.reference, &issuance.rules());
+            let verdict = self.decide(&pod, &reference, &issuance.rules());
+            let (found, _) = self.found.insert((RecordedPod::new(reference.clone(), &pod), place));
+            found.note_in(record, &pod);
             async move {
-                let namespace = namespaces::check_open(
-                    &issuance.client,
-                    &found.reference.namespace,
-                    &issuance.own_namespace,
-                );
-                namespace.await?.map_err(Error::forbidden)?;
+                let Issuance { client, own_namespace, .. } = issuance;
+                namespaces::check_open(client, &reference.namespace, own_namespace)
+                    .await?
+                    .map_err(Error::forbidden)?;
                 let approved = verdict?;
-                token.consume(&issuance.client).await?;
+                token.consume(client).await?;
                 Ok(approved)
             }
         };
-        self.authenticator.with_pod(self.credential, issuer, record, decide).await
+        authenticator.with_pod(credential, issuer, record, decide).await
     }
 }
 
@@ -117,6 +118,7 @@ impl PodRequest<'_> {
         Ok(Approved {
             key,
             spec: CertificateSpec { subject: identity.subject, lifetime, usage: Usage::Both, pod },
+            output: (),
         })
     }
 

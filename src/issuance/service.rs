@@ -1,12 +1,10 @@
 //! A Service as the requester. Its key is made here, as there is no pod to make it.
 
-use std::sync::OnceLock;
-
 use super::{Approved, AuditRecord, Error, ErrorKind, Issuance, Requester};
 use crate::{
     cluster::namespaces,
     issuer::{Issuer, SubjectKey},
-    pki::{self, Cert, CertificateSpec, Csr, PrivateKey, Usage},
+    pki::{self, CertificateSpec, Csr, PrivateKey, Usage},
     workload::{
         annotations,
         secret::{SecretCertificate, Service},
@@ -14,43 +12,26 @@ use crate::{
 };
 
 pub struct ServiceRequest<'a> {
-    namespace: &'a str,
-    service: &'a Service,
-    previous_serial: Option<String>,
-    /// Set once the request is approved: the key, and the checksum of what was asked for.
-    made: OnceLock<(PrivateKey, String)>,
-}
-
-#[derive(Debug, thiserror::Error)]
-#[error("no key was made")]
-struct NoKey;
-
-impl<'a> ServiceRequest<'a> {
-    pub fn new(namespace: &'a str, service: &'a Service, previous_serial: Option<String>) -> Self {
-        Self { namespace, service, previous_serial, made: OnceLock::new() }
-    }
-
-    /// Returns a new key, its chain, and the checksum of what was asked for.
-    pub async fn fulfill(self, issuance: &Issuance) -> Result<(PrivateKey, Vec<Cert>, String), Error> {
-        let chain = issuance.issue(&self).await?;
-        let (key, checksum) =
-            self.made.into_inner().ok_or_else(|| Error::new(ErrorKind::Unavailable, NoKey))?;
-        Ok((key, chain, checksum))
-    }
+    pub namespace: &'a str,
+    pub service: &'a Service,
+    pub previous_serial: Option<String>,
 }
 
 impl Requester for ServiceRequest<'_> {
+    /// The new key, and the checksum of what was asked for.
+    type Output = (PrivateKey, String);
+
     fn credential(&self) -> &'static str {
         "service"
     }
 
     async fn authorize(
-        &self,
+        &mut self,
         issuance: &Issuance,
         _: &Issuer,
         record: &mut AuditRecord,
-    ) -> Result<Approved, Error> {
-        let Self { namespace, service, .. } = self;
+    ) -> Result<Approved<Self::Output>, Error> {
+        let Self { namespace, service, .. } = *self;
         record.service =
             Some(format!("{namespace}/{}", service.metadata.name.as_deref().unwrap_or_default()));
         record.names = service.metadata.annotation(annotations::SANS).map(String::from);
@@ -69,9 +50,9 @@ impl Requester for ServiceRequest<'_> {
             .await
             .map_err(|error| Error::new(ErrorKind::Unavailable, error))?;
         let (csr, key) = made.map_err(|error: pki::Error| Error::new(ErrorKind::Unavailable, error))?;
-        self.made.set((key, checksum)).ok();
+
         // With no pod in it, the certificate is no credential at the authority.
         let spec = CertificateSpec { subject, lifetime, usage: Usage::Both, pod: None };
-        Ok(Approved { key: SubjectKey::Requested(csr), spec })
+        Ok(Approved { key: SubjectKey::Requested(csr), spec, output: (key, checksum) })
     }
 }

@@ -1,13 +1,9 @@
 //! Limits what doubtful credentials can cost, and spreads out a burst of good ones. Time is passed in.
 
 use std::{
-    collections::{HashMap, HashSet},
-    hash::{BuildHasher, RandomState},
+    collections::HashMap,
     time::{Duration, Instant},
 };
-
-/// Forgetting them all at once costs each one more try.
-const MAX_REMEMBERED: usize = 20_000;
 
 /// Callers come back at 50 a second, which an API server on two shared cores keeps up with.
 const RETRY_SPACING: Duration = Duration::from_millis(20);
@@ -81,26 +77,6 @@ impl NamespaceShares {
         if let Some((in_flight, _)) = self.0.get_mut(namespace) {
             *in_flight = in_flight.saturating_sub(1);
         }
-    }
-}
-
-/// Credentials that looked right, and that the API server then showed to be dead. Only a hash is kept.
-#[derive(Default)]
-pub struct RejectedCredentials {
-    hasher: RandomState,
-    hashes: HashSet<u64>,
-}
-
-impl RejectedCredentials {
-    pub fn contains(&self, credential: &[u8]) -> bool {
-        self.hashes.contains(&self.hasher.hash_one(credential))
-    }
-
-    pub fn insert(&mut self, credential: &[u8]) {
-        if self.hashes.len() >= MAX_REMEMBERED {
-            self.hashes.clear();
-        }
-        self.hashes.insert(self.hasher.hash_one(credential));
     }
 }
 

@@ -1,12 +1,7 @@
-//! The issuer, in three parts that hide whether a local key or step-ca is behind them.
+//! The issuer, which hides whether a local key or step-ca is behind it. It signs certificates, mints one-time tokens,
+//! and knows the roots that everyone is told to trust.
 //!
-//! ```text
-//! Issuer ─┬─ signer   a key and a spec in, a chain out     a local key, or step-ca
-//!         ├─ roots    what everyone is told to trust
-//!         └─ tokens   one-time tokens for new pods         ours, or a step-ca provisioner's
-//! ```
-//!
-//! An [`Issuer`] is a snapshot. Rotation and reloads publish a new one through [`LiveIssuer`].
+//! An [`Issuer`] is a snapshot. Each change to the CA publishes a new one through [`LiveIssuer`].
 
 mod roots;
 mod signer;
@@ -18,23 +13,28 @@ pub mod vault;
 use std::sync::Arc;
 
 pub use roots::Roots;
-pub use signer::{Signer, SubjectKey};
-pub use tokens::Tokens;
+pub use signer::SubjectKey;
 use tokio::sync::watch;
 
 use self::step_ca::StepCa;
 use crate::{
-    ca::Ca,
-    pki::{self, Cert},
+    ca::Stored,
+    pki::{self, Cert, SigningCa},
     token::{self, TokenKeys},
 };
 
 pub type LiveIssuer = watch::Receiver<Arc<Issuer>>;
 
 pub struct Issuer {
-    pub signer: Arc<Signer>,
+    pub stored: Stored,
     pub roots: Roots,
-    pub tokens: Arc<Tokens>,
+    backend: Backend,
+}
+
+enum Backend {
+    Local(Box<SigningCa>, TokenKeys),
+    StepCa(Box<StepCa>),
+    Absent,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -66,21 +66,12 @@ impl Error {
 
 impl Issuer {
     /// `step_ca` is the connection to the signer, where that is a step-ca.
-    pub fn new(ca: &Ca, step_ca: Option<StepCa>) -> Result<Self, pki::Error> {
-        let roots = Roots::new(ca);
-        let (signer, tokens) = match (ca.signer.local()?, step_ca.map(Arc::new)) {
-            (Some(local), _) => (Signer::local(local), Tokens::local(TokenKeys(ca.token_keys()), &roots)),
-            (None, Some(step_ca)) => (Signer::step_ca(step_ca.clone()), Tokens::step_ca(step_ca, &roots)),
-            (None, None) => (Signer::absent(), Tokens::local(TokenKeys(Vec::new()), &roots)),
+    pub fn new(stored: Stored, step_ca: Option<StepCa>, additional: &[Cert]) -> Result<Self, pki::Error> {
+        let backend = match (stored.ca.signer.local()?, step_ca) {
+            (Some(local), _) => Backend::Local(local.into(), TokenKeys(stored.ca.token_keys())),
+            (None, Some(step_ca)) => Backend::StepCa(step_ca.into()),
+            (None, None) => Backend::Absent,
         };
-        Ok(Self { signer: signer.into(), tokens: tokens.into(), roots })
-    }
-
-    pub fn with_additional_roots<'a>(&self, roots: impl IntoIterator<Item = &'a Cert>) -> Self {
-        Self {
-            signer: self.signer.clone(),
-            tokens: self.tokens.clone(),
-            roots: self.roots.clone().with_additional(roots),
-        }
+        Ok(Self { roots: Roots::new(&stored.ca, additional), stored, backend })
     }
 }

@@ -2,7 +2,6 @@
 
 use crate::{ca::Ca, pki::Cert};
 
-#[derive(Clone)]
 pub struct Roots {
     /// The issuer's own, then the additional ones.
     published: Vec<Cert>,
@@ -13,37 +12,29 @@ pub struct Roots {
 }
 
 impl Roots {
-    pub(super) fn new(ca: &Ca) -> Self {
-        let published = ca.roots();
-        Self {
-            own: published.len(),
-            fingerprint: published.first().map(Cert::fingerprint).unwrap_or_default(),
-            published,
-            built_in: ca.built_in_roots(),
-            issuers: ca.issuers(),
-        }
-    }
-
-    pub(super) fn with_additional<'a>(mut self, roots: impl IntoIterator<Item = &'a Cert>) -> Self {
-        for root in roots {
-            if !self.published.contains(root) {
-                self.published.push(root.clone());
+    pub(super) fn new(ca: &Ca, additional: &[Cert]) -> Self {
+        let mut published = ca.roots();
+        let (own, fingerprint) =
+            (published.len(), published.first().map(Cert::fingerprint).unwrap_or_default());
+        for root in additional {
+            if !published.contains(root) {
+                published.push(root.clone());
             }
         }
-        self
+        Self { published, own, built_in: ca.built_in_roots(), issuers: ca.issuers(), fingerprint }
     }
 
-    /// For trust bundles and `root.crt`.
+    /// The roots in the trust bundles and in `root.crt`.
     pub fn published(&self) -> &[Cert] {
         &self.published
     }
 
-    /// Those that sign, are about to, or are retiring. The one that signs comes first.
+    /// The roots that sign, are about to, or are retiring. The one that signs comes first.
     pub fn own(&self) -> &[Cert] {
         &self.published[..self.own]
     }
 
-    /// Trusted by pods, and never by the authority or the API server.
+    /// Pods trust these roots, and the authority and the API server never do.
     pub fn additional(&self) -> &[Cert] {
         &self.published[self.own..]
     }
@@ -59,7 +50,7 @@ impl Roots {
         !self.built_in.is_empty() || !self.issuers.is_empty()
     }
 
-    /// Of the root that signs.
+    /// The fingerprint of the root that signs.
     pub fn fingerprint(&self) -> &str {
         &self.fingerprint
     }

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use crate::{
-    ca::{HeldKey, KeySource},
+    ca::{HeldKey, Source},
     config::{VaultConfig, duration},
     https::client::{self, Client},
     pki::{self, Cert, Csr, KeyType, Name, PrivateKey, chain},
@@ -87,14 +87,7 @@ pub async fn new_intermediate(config: &VaultConfig, authority: &Name) -> Result<
         .filter_map(Value::as_str)
         .collect();
     let (chain, root) = chain::order(&key, &Cert::all_from_pem(pems.join("\n").as_bytes())?)?;
-    Ok(HeldKey::checked(
-        KeySource::Vault(config.place()),
-        key,
-        chain,
-        vec![root],
-        authority,
-        Timestamp::now(),
-    )?)
+    Ok(HeldKey::checked(Source::Vault(config.place()), key, chain, vec![root], authority, Timestamp::now())?)
 }
 
 impl Vault<'_> {

@@ -1,34 +1,18 @@
 //! Keeps every namespace's LimitRanges in memory, so that admission needs no call for them.
 
-use std::{convert::Infallible, pin::pin};
+use std::{convert::Infallible, future::ready, sync::Arc};
 
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::LimitRange;
 use kube::Client;
-use kube_runtime::watcher::{Event, watcher};
-use tokio::sync::watch;
 
 use crate::{
-    cluster::api::{
-        fields,
-        watch::{in_pages, logged},
-    },
-    workload::pod::LimitRanges,
+    cluster::api::{fields, index::Index, watch},
+    workload::pod::LimitRule,
 };
 
-/// `current` is `None` until the first list is complete.
-pub async fn follow(client: Client, current: watch::Sender<Option<LimitRanges>>) -> Infallible {
-    let ranges = watcher(fields::LIMIT_RANGE.all::<LimitRange>(&client), in_pages());
-    let mut changes = pin!(logged("LimitRanges", ranges));
-    let mut listed = LimitRanges::default();
-    while let Some(change) = changes.next().await {
-        match change {
-            Event::Init => listed = LimitRanges::default(),
-            Event::InitApply(range) => listed.insert(&range),
-            Event::InitDone => drop(current.send_replace(Some(std::mem::take(&mut listed)))),
-            Event::Apply(range) => current.send_modify(|all| all.get_or_insert_default().insert(&range)),
-            Event::Delete(range) => current.send_modify(|all| all.get_or_insert_default().remove(&range)),
-        }
-    }
+pub async fn follow(client: Client, ranges: Arc<Index<Vec<LimitRule>>>) -> Infallible {
+    let events = watch::objects(fields::LIMIT_RANGE.all::<LimitRange>(&client), watch::all());
+    ranges.follow(events, |range| Some(LimitRule::all_of(&range))).for_each(|_| ready(())).await;
     std::future::pending().await
 }

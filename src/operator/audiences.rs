@@ -5,13 +5,13 @@ use std::rc::Rc;
 use crate::{
     ca::{
         Ca,
-        rotation::{Holdup, LastingSecret},
+        holdup::{Holdup, LastingSecret},
     },
     cluster::{Result, consumers::Consumers},
     controller::{registration::Registrar, trust_bundle::Publisher},
     live::discovery::LiveApis,
     pki::Cert,
-    rotation::leader::Audience,
+    rotation::Audience,
 };
 
 pub struct Workloads {

@@ -8,8 +8,9 @@ use kube::Client;
 use super::Flags;
 use crate::{
     cluster::{self, events::Events},
-    config::{Config, dns_label},
-    issuer::store::CaStore,
+    config::{BaseUrl, Config, dns_label},
+    live::addresses::FixedNames,
+    pki::Name,
     wellknown::Installation,
 };
 
@@ -46,7 +47,22 @@ impl Context {
         cluster::connect(&self.cluster, deadline)
     }
 
-    pub fn ca_store(&self, name: String) -> CaStore {
-        CaStore::new(&self.client, &self.installation.namespace, name)
+    pub fn names(&self) -> FixedNames {
+        let Self { flags, config, installation, cluster, .. } = self;
+        let service = Name::Dns(installation.host());
+        FixedNames {
+            installation: installation.clone(),
+            config: config.clone(),
+            webhook: flags.webhook_url.as_ref().map_or(service.clone(), |url| url.host.clone()),
+            authority: flags
+                .authority_url
+                .clone()
+                .unwrap_or_else(|| BaseUrl::new(service, flags.authority_port)),
+            service_port: flags.authority_url.is_none().then_some(flags.authority_port),
+            api_server: cluster
+                .cluster_url
+                .host()
+                .and_then(|host| host.trim_matches(['[', ']']).parse().ok()),
+        }
     }
 }

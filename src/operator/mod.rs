@@ -4,7 +4,6 @@
 //! bind ─ load CAs ─ listen ─ register ─ ready ─ lead when elected … SIGTERM ─ resign ─ drain ─ exit
 //! ```
 
-mod addresses;
 mod audiences;
 mod context;
 mod flags;
@@ -16,7 +15,7 @@ mod sockets;
 mod tasks;
 mod trust;
 
-use std::{convert::Infallible, path::Path, pin::pin, rc::Rc, time::Duration};
+use std::{convert::Infallible, path::Path, pin::pin, time::Duration};
 
 use anyhow::Result;
 pub use flags::{DEFAULT_AUTHORITY_PORT, DEFAULT_IMAGE, Flags};
@@ -26,10 +25,7 @@ use tokio::{
 };
 use tracing::{info, warn};
 
-use self::{
-    addresses::Addresses, context::Context, leadership::Leadership, services::Services, sockets::Sockets,
-    tasks::Tasks,
-};
+use self::{context::Context, leadership::Leadership, services::Services, sockets::Sockets, tasks::Tasks};
 use crate::{
     cluster::{Retry, Retryable},
     config::{Config, NamePolicy},
@@ -58,7 +54,7 @@ pub async fn run(flags: Flags, config: Config) -> Result<()> {
     };
     // Bind first, so that a bad port stops the start before anything is written.
     let sockets = Sockets::bind(&flags, &config)?;
-    let context = Rc::new(Box::pin(Context::new(flags, config)).await?);
+    let context = Box::pin(Context::new(flags, config)).await?;
     LocalSet::new().run_until(Box::pin(serve_until(stop, &context, sockets))).await
 }
 
@@ -67,7 +63,7 @@ pub fn config_name(path: Option<&Path>) -> String {
     path.map_or("the default config".into(), |path| path.display().to_string())
 }
 
-async fn serve_until(stop: impl Future<Output = ()>, context: &Rc<Context>, sockets: Sockets) -> Result<()> {
+async fn serve_until(stop: impl Future<Output = ()>, context: &Context, sockets: Sockets) -> Result<()> {
     let (mut stop, lifecycle, mut tasks) = (pin!(stop), Lifecycle::default(), Tasks::default());
     let probes = Listener {
         socket: sockets.probes,
@@ -88,8 +84,8 @@ async fn serve_until(stop: impl Future<Output = ()>, context: &Rc<Context>, sock
             })
             .await?;
         }
-        let addresses = Addresses::follow(context, &mut tasks).await?;
-        let workload = trust::workload(context, &addresses, &mut tasks).await?;
+
+        let (workload, addresses) = trust::workload(context, &mut tasks).await?;
         let serving = trust::serving(context, &addresses, &mut tasks).await?;
         let apis = services::certificate_apis(context, &mut tasks).await?;
         let services = Services {
@@ -144,12 +140,16 @@ async fn serve_until(stop: impl Future<Output = ()>, context: &Rc<Context>, sock
 }
 
 async fn become_ready(context: &Context, webhooks: &ServerTls, lifecycle: &Lifecycle) -> Infallible {
-    while !webhooks.has_certificate() {
-        tokio::time::sleep(Duration::from_millis(50)).await;
-    }
+    until(|| webhooks.has_certificate()).await;
     lifecycle.enter(Phase::Ready);
     info!(version = env!("CARGO_PKG_VERSION"), installation = %context.installation, "ready");
     std::future::pending().await
+}
+
+async fn until(condition: impl Fn() -> bool) {
+    while !condition() {
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
 }
 
 /// Retries a start-up step after temporary errors, such as an unreachable API server.

@@ -21,7 +21,7 @@ use crate::{
     },
     live::discovery,
     policy::webhooks::WebhookSettings,
-    rotation::sources::Proposer,
+    recent::Recent,
 };
 
 /// `None` if the webhooks are registered by hand.
@@ -62,8 +62,8 @@ pub fn spawn(services: &Services<'_>, serving: &ServingCa, registrar: Option<Rc<
         tasks.spawn("registration", async move { registrar.run().await });
     }
     spawn_workload_ca(services, &mut tasks);
-    if let Some(rotator) = serving.rotator.clone() {
-        tasks.spawn("serving-ca-rotation", async move { rotator.run(&ApiServer(registrar)).await });
+    if let Some((keeper, issuer)) = serving.kept.clone() {
+        tasks.spawn("serving-ca-rotation", async move { keeper.lead(&issuer, &ApiServer(registrar)).await });
     }
     if config.token_collector.enabled {
         let (client, lifetime) = (client.clone(), config.token_lifetime());
@@ -76,7 +76,7 @@ pub fn spawn(services: &Services<'_>, serving: &ServingCa, registrar: Option<Rc<
             monitored_id: flags.monitored_id.clone(),
             other_signers: config.csr.signers.clone(),
             events: events.clone(),
-            superseded: csr::Superseded::default(),
+            superseded: Recent::default(),
         };
         tasks.spawn("csrs", csr::run(reconciler));
     }
@@ -98,13 +98,8 @@ fn spawn_workload_ca(services: &Services<'_>, tasks: &mut Tasks) {
     let audience =
         Workloads { bundles: bundles.clone(), consumers: Consumers::new(client, config), apis: apis.clone() };
     tasks.spawn("trust-bundles", async move { bundles.run().await });
-    let shared = Rc::new((workload.rotator.clone(), audience));
-    let (steps, source) = (shared.clone(), workload.source.clone());
-    let authority = addresses.authority.borrow().by_name.host.clone();
-    tasks.spawn("workload-ca-rotation", async move { steps.0.run(&steps.1).await });
-    tasks.spawn("workload-ca-source", async move {
-        Proposer { rotator: &shared.0, audience: &shared.1, authority }.run(&source).await
-    });
+    let (keeper, issuer) = (workload.keeper.clone(), workload.issuer.clone());
+    tasks.spawn("workload-ca-rotation", async move { keeper.lead(&issuer, &audience).await });
 }
 
 fn spawn_service_secrets(services: &Services<'_>, tasks: &mut Tasks) {

@@ -14,12 +14,13 @@ use tokio::sync::watch;
 use tracing::warn;
 
 use super::{
-    Addresses, Context, DEFAULT_IMAGE, Tasks, config_name, retry_until_ok,
+    Context, DEFAULT_IMAGE, Tasks, config_name, retry_until_ok,
     trust::{ServingCa, WorkloadCa},
+    until,
 };
 use crate::{
     authority::{self, Authority},
-    cluster::{self, certificate_apis::CertificateApis, signing_keys::SigningKeys},
+    cluster::{self, api::index::Index, certificate_apis::CertificateApis, signing_keys::SigningKeys},
     config::Enrollment,
     controller::pod_certificates,
     https::{
@@ -29,6 +30,7 @@ use crate::{
     inject::{AgentImage, Injector},
     issuance::{Issuance, credential::Authenticator},
     live::{
+        addresses::Addresses,
         discovery::{self, LiveApis},
         limit_ranges,
     },
@@ -96,10 +98,10 @@ impl Services<'_> {
         tasks: &mut Tasks,
     ) -> Result<Server> {
         let Context { flags, config, installation, .. } = self.context;
-        let (current, mut limit_ranges) = watch::channel(None);
-        tasks.spawn("limit-ranges", limit_ranges::follow(self.context.client.clone(), current));
+        let limit_ranges = Arc::<Index<_>>::default();
+        tasks.spawn("limit-ranges", limit_ranges::follow(self.context.client.clone(), limit_ranges.clone()));
         // Most pods can be admitted without the LimitRanges, so a missing permission must not block the start.
-        tokio::time::timeout(CALL_DEADLINE, limit_ranges.changed()).await.ok();
+        tokio::time::timeout(CALL_DEADLINE, until(|| limit_ranges.is_complete())).await.ok();
         let webhooks = Webhooks {
             limit_ranges,
             apis: self.apis.clone(),

@@ -1,95 +1,77 @@
 //! Sets up the two CAs, and the certificate that each gives its listener. They are apart so that no
 //! workload's certificate can pose as the webhook.
 
-use std::sync::Arc;
+use std::{rc::Rc, sync::Arc};
 
 use anyhow::{Result, ensure};
 use tokio::sync::watch;
 use tracing::warn;
 
-use super::{Context, Tasks, addresses::Addresses, retry_until_ok};
+use super::{Context, Tasks, retry_until_ok};
 use crate::{
-    ca::{CaSigner, rotation::Schedule},
-    config::IssuerConfig,
+    ca::rotation::Schedule,
+    cluster::services,
+    config::{IssuerConfig, Trust},
     https::tls::ServerTls,
-    issuer::LiveIssuer,
-    live::supplied_tls::{self, ServingFiles},
-    pki::Cert,
-    rotation::{
-        additional_roots::AdditionalRoots, follow, in_use::Evidence, leader::Rotator,
-        listener_cert::ListenerRenewer, open::CaSource, sources::Source,
+    issuer::{LiveIssuer, store::CaStore},
+    live::{
+        addresses::Addresses,
+        supplied_tls::{self, ServingFiles},
     },
+    pki::Cert,
+    rotation::{Keeper, additional_roots::AdditionalRoots, listener_cert::ListenerRenewer},
     telemetry::metrics,
 };
 
 /// What signs for pods, and for the authority's listener.
 pub struct WorkloadCa {
+    pub keeper: Rc<Keeper>,
     pub issuer: LiveIssuer,
     pub tls: Arc<ServerTls>,
-    pub rotator: Rotator,
-    pub source: Source,
 }
 
 /// What the API server trusts for the webhooks' listener.
 pub struct ServingCa {
+    /// `None` if the user supplies the listener's certificate.
+    pub kept: Option<(Rc<Keeper>, LiveIssuer)>,
     pub roots: watch::Receiver<Vec<Cert>>,
     pub tls: Arc<ServerTls>,
-    pub rotator: Option<Rotator>,
 }
 
-pub async fn workload(context: &Context, addresses: &Addresses, tasks: &mut Tasks) -> Result<WorkloadCa> {
-    let config = &context.config;
-    let (source, authority) = (source(context)?, addresses.authority.borrow().by_name.host.clone());
-    let configured = retry_until_ok(context, async || source.read_signer(&authority).await).await?;
-    let stored = CaSource {
-        store: context.ca_store(context.installation.workload_ca_secret()),
-        schedule: Schedule::workload(config),
-        evidence: Some(Evidence {
-            client: context.client.clone(),
-            namespace: context.installation.namespace.clone(),
-            authority: addresses.authority.borrow().by_name.clone(),
-        }),
-        events: context.events.clone(),
-    };
-    let rotator = follow(context, ["workload-ca", "workload-issuer"], stored, configured, tasks).await?;
+pub async fn workload(context: &Context, tasks: &mut Tasks) -> Result<(WorkloadCa, Addresses)> {
+    let Context { client, config, installation, .. } = context;
+    let store = CaStore::workload(client, installation);
+    let keeper = keeper(context, store, Schedule::workload(config), issuer_config(context)?);
+    let issuer = follow(context, "workload-ca", &keeper, &config.trust, tasks).await?;
 
-    let additional =
-        AdditionalRoots::new(&context.client, &context.installation, &config.trust, &context.events);
-    let first = retry_until_ok(context, async || additional.read().await).await?;
-    let (issuer, follow_additional) = additional.add_to(rotator.issuer.clone(), first);
-    tasks.spawn("additional-roots", follow_additional);
-    addresses.follow_signer(config, issuer.clone(), tasks);
+    let found = retry_until_ok(context, async || services::addresses(client, installation).await).await?;
+    let addresses = context.names().with(&found, &issuer.borrow());
+    tasks
+        .spawn("addresses", context.names().follow(client.clone(), issuer.clone(), addresses.clone(), found));
 
-    let tls = Arc::<ServerTls>::default();
+    let (tls, subject) = (Arc::<ServerTls>::default(), addresses.subject.subscribe());
     let renewer = ListenerRenewer {
         tls: tls.clone(),
         issuer: issuer.clone(),
-        subject: addresses.subject.subscribe(),
+        subject,
         lifetime: config.lifetimes().default,
     };
     let listener = tls.clone();
-    tasks.spawn(
-        "authority-certificate",
-        renewer.run(move |issuer, _| {
-            issuer
-                .roots
-                .published()
-                .iter()
-                .take(1)
-                .for_each(|root| metrics::expiry("workload_root", root.not_after));
-            issuer.signer.not_after().inspect(|at| metrics::expiry("workload_issuer", *at));
-            let (roots, issuers) = issuer.roots.for_renewal();
-            listener
-                .trust_clients_of(roots, issuers)
-                .unwrap_or_else(|error| warn!("can't accept renewals over mTLS: {error}"));
-        }),
-    );
-    Ok(WorkloadCa { issuer, tls, rotator, source })
+    let renewing = renewer.run(move |issuer, _| {
+        issuer.roots.published().first().inspect(|root| metrics::expiry("workload_root", root.not_after));
+        issuer.not_after().inspect(|at| metrics::expiry("workload_issuer", *at));
+        let (roots, issuers) = issuer.roots.for_renewal();
+        listener
+            .trust_clients_of(roots, issuers)
+            .unwrap_or_else(|error| warn!("can't accept renewals over mTLS: {error}"));
+    });
+    tasks.spawn("authority-certificate", renewing);
+    Ok((WorkloadCa { keeper, issuer, tls }, addresses))
 }
 
 pub async fn serving(context: &Context, addresses: &Addresses, tasks: &mut Tasks) -> Result<ServingCa> {
-    let (flags, tls) = (&context.flags, Arc::<ServerTls>::default());
-    let (publish, roots) = watch::channel(Vec::new());
+    let Context { flags, client, config, installation, .. } = context;
+    let (tls, (publish, roots)) = (Arc::<ServerTls>::default(), watch::channel(Vec::new()));
     if let Some(path) = flags.client_ca.clone() {
         supplied_tls::load_client_ca(&path, &tls)?;
         let tls = tls.clone();
@@ -97,89 +79,62 @@ pub async fn serving(context: &Context, addresses: &Addresses, tasks: &mut Tasks
     }
 
     if let Some(ca) = flags.tls_ca.clone() {
-        let dir = flags.tls_dir.clone().unwrap_or_default();
-        let files = ServingFiles {
-            ca,
-            cert: dir.join(&flags.tls_cert),
-            key: dir.join(&flags.tls_key),
-            name: addresses.webhook_name.clone(),
-        };
+        let [cert, key] = [&flags.tls_cert, &flags.tls_key]
+            .map(|file| flags.tls_dir.clone().unwrap_or_default().join(file));
+        let (files, listener) = (ServingFiles { ca, cert, key, name: context.names().webhook }, tls.clone());
         files.load(&tls, &publish)?;
-        let listener = tls.clone();
         tasks.spawn("webhook-tls-files", async move { files.reload(&listener, &publish).await });
-        return Ok(ServingCa { roots, tls, rotator: None });
+        return Ok(ServingCa { kept: None, roots, tls });
     }
 
-    let stored = CaSource {
-        store: context.ca_store(context.installation.serving_ca_secret()),
-        schedule: Schedule::serving(&context.config),
-        evidence: None,
-        events: context.events.clone(),
-    };
-    let rotator = follow(context, ["serving-ca", "serving-issuer"], stored, None, tasks).await?;
-    let issuer = rotator.issuer.clone();
+    let store = CaStore::serving(client, installation);
+    let keeper = keeper(context, store, Schedule::serving(config), IssuerConfig::BuiltIn);
+    let issuer = follow(context, "serving-ca", &keeper, &Trust::default(), tasks).await?;
     publish.send_replace(issuer.borrow().roots.published().to_vec());
-    let lifetime = context.config.ca.serving_cert_lifetime;
-    let renewer = ListenerRenewer {
-        tls: tls.clone(),
-        issuer: issuer.clone(),
-        subject: addresses.subject.subscribe(),
-        lifetime,
-    };
-    tasks.spawn(
-        "webhook-certificate",
-        renewer.run(move |issuer, leaf| {
-            issuer
-                .roots
-                .published()
-                .iter()
-                .take(1)
-                .for_each(|root| metrics::expiry("serving_root", root.not_after));
+    let (subject, lifetime) = (addresses.subject.subscribe(), config.ca.serving_cert_lifetime);
+    let renewing = ListenerRenewer { tls: tls.clone(), issuer: issuer.clone(), subject, lifetime }.run(
+        move |issuer, leaf| {
+            issuer.roots.published().first().inspect(|root| metrics::expiry("serving_root", root.not_after));
             metrics::expiry("serving_leaf", leaf.not_after);
             publish.send_replace(issuer.roots.published().to_vec());
-        }),
+        },
     );
-    Ok(ServingCa { roots, tls, rotator: Some(rotator) })
+    tasks.spawn("webhook-certificate", renewing);
+    Ok(ServingCa { kept: Some((keeper, issuer)), roots, tls })
+}
+
+fn keeper(context: &Context, store: CaStore, schedule: Schedule, config: IssuerConfig) -> Rc<Keeper> {
+    let (client, authority, events) =
+        (context.client.clone(), context.names().authority, context.events.clone());
+    Rc::new(Keeper { client, store, schedule, config, authority, events })
 }
 
 /// Opens a CA's Secret, and keeps following it.
 async fn follow(
     context: &Context,
-    [secret_task, issuer_task]: [&'static str; 2],
-    source: CaSource,
-    configured: Option<CaSigner>,
+    task: &'static str,
+    keeper: &Rc<Keeper>,
+    trust: &Trust,
     tasks: &mut Tasks,
-) -> Result<Rotator> {
-    let loaded = retry_until_ok(context, async || source.open(configured.as_ref()).await).await?;
-    let live = follow::first(&loaded.ca.borrow())?;
-    let rotator = Rotator {
-        store: source.store.clone(),
-        schedule: source.schedule,
-        ca: loaded.ca.subscribe(),
-        notes: loaded.notes.subscribe(),
-        issuer: live.subscribe(),
-        events: context.events.clone(),
-    };
-    tasks.spawn(issuer_task, follow::follow(loaded.ca.subscribe(), live, context.events.clone()));
-    tasks.spawn(secret_task, async move { source.follow(&loaded).await });
-    Ok(rotator)
+) -> Result<LiveIssuer> {
+    let stored = retry_until_ok(context, async || keeper.open().await).await?;
+    let additional = retry_until_ok(context, async || AdditionalRoots::read(keeper, trust).await).await?;
+    let (live, keeper) = (Keeper::first_issuer(stored, &additional)?, keeper.clone());
+    let issuer = live.subscribe();
+    tasks.spawn(task, async move { keeper.follow(live, additional).await });
+    Ok(issuer)
 }
 
-fn source(context: &Context) -> Result<Source> {
-    Ok(match context.config.issuer() {
-        IssuerConfig::BuiltIn => Source::BuiltIn,
-        IssuerConfig::Supplied { secret_name } => Source::Supplied(context.ca_store(secret_name)),
-        IssuerConfig::Vault(config) => Source::Vault(config),
-        IssuerConfig::Imported => Source::Imported,
-        IssuerConfig::StepCa(config) => {
-            let flags = [&context.flags.provisioner_name, &context.flags.provisioner_kid];
-            let [provisioner_name, provisioner_kid] =
-                flags.map(|flag| flag.clone().filter(|value| !value.is_empty()));
-            ensure!(
-                provisioner_name.is_some() || provisioner_kid.is_some(),
-                "`caUrl` needs a provisioner; set PROVISIONER_NAME or PROVISIONER_KID"
-            );
-            Source::StepCa { config, provisioner_name, provisioner_kid }
-        }
-    })
+fn issuer_config(Context { flags, config, .. }: &Context) -> Result<IssuerConfig> {
+    let mut issuer = config.issuer();
+    if let IssuerConfig::StepCa(step_ca) = &mut issuer {
+        [step_ca.provisioner_name, step_ca.provisioner_kid] =
+            [&flags.provisioner_name, &flags.provisioner_kid]
+                .map(|flag| flag.clone().filter(|value| !value.is_empty()));
+        ensure!(
+            step_ca.provisioner_name.is_some() || step_ca.provisioner_kid.is_some(),
+            "`caUrl` needs a provisioner; set PROVISIONER_NAME or PROVISIONER_KID"
+        );
+    }
+    Ok(issuer)
 }

@@ -1,88 +1,56 @@
-//! Adds the roots of `trust` to the issuer's, and follows the ConfigMap that holds some of them.
+//! The roots of `trust`, some of which are in a ConfigMap.
 
-use std::{convert::Infallible, pin::pin, sync::Arc};
-
-use futures::{StreamExt, stream};
+use futures::{Stream, StreamExt, stream};
 use k8s_openapi::api::core::v1::ConfigMap;
-use kube::{Api, Client};
-use kube_runtime::watcher::watch_object;
-use tokio::sync::watch;
+use kube::Api;
 
+use super::Keeper;
 use crate::{
-    cluster::{self, api::watch::logged, bundle::Bundle, events::Events},
+    cluster::{self, api::watch, bundle::Bundle, events::Events},
     config::Trust,
-    issuer::LiveIssuer,
     pki::Cert,
-    wellknown::Installation,
 };
 
+#[derive(Default)]
 pub struct AdditionalRoots {
-    api: Api<ConfigMap>,
-    name: Option<String>,
     fixed: Vec<Cert>,
-    events: Events,
+    found: Vec<Cert>,
+    config_map: Option<(Api<ConfigMap>, String, Events)>,
 }
 
 impl AdditionalRoots {
-    pub fn new(client: &Client, installation: &Installation, trust: &Trust, events: &Events) -> Self {
-        Self {
-            api: Api::namespaced(client.clone(), &installation.namespace),
-            name: trust.config_map.clone(),
-            fixed: trust.roots(),
-            events: events.clone(),
+    /// It starts from the roots that were published, so that a restart does not remove one whose entry is invalid.
+    pub async fn read(Keeper { client, store, events, .. }: &Keeper, trust: &Trust) -> cluster::Result<Self> {
+        let mut roots = Self { fixed: trust.roots(), ..Self::default() };
+        if let Some(name) = trust.config_map.clone() {
+            roots.config_map =
+                Some((Api::namespaced(client.clone(), &store.namespace), name, events.clone()));
+            roots.found =
+                Bundle::read(client, &store.namespace).await?.unwrap_or_default().additional_roots();
+            roots.refresh().await?;
         }
+        Ok(roots)
     }
 
-    /// Call this before anything is published, so that a restart does not briefly remove a root.
-    pub async fn read(&self) -> cluster::Result<Vec<Cert>> {
-        let Some(name) = &self.name else { return Ok(Vec::new()) };
-        let map = self.api.get_opt(name).await?;
-        let (client, namespace) = (self.api.clone().into_client(), self.api.namespace().unwrap_or_default());
-        let published = Bundle::read(&client, namespace).await?.unwrap_or_default().additional_roots();
-        Ok(self.parse(name, map, published).await)
+    pub(super) fn all(&self) -> Vec<Cert> {
+        [&self.fixed[..], &self.found].concat()
     }
 
-    /// The issuer with these roots, and the job that keeps it current.
-    pub fn add_to(
-        self,
-        mut issuer: LiveIssuer,
-        mut found: Vec<Cert>,
-    ) -> (LiveIssuer, impl Future<Output = Infallible>) {
-        let current = watch::Sender::new(Arc::new(
-            issuer.borrow_and_update().with_additional_roots(self.fixed.iter().chain(&found)),
-        ));
-        let combined = current.subscribe();
-        let follow = async move {
-            let watch = self
-                .name
-                .as_ref()
-                .map(|name| logged(name, watch_object(self.api.clone(), name)).map(move |map| (name, map)));
-            let mut versions = pin!(stream::iter(watch).flatten());
-            loop {
-                tokio::select! {
-                    Some((name, map)) = versions.next() => match self.parse(name, map, found.clone()).await {
-                        roots if roots == found => continue,
-                        roots => found = roots,
-                    },
-                    Ok(()) = issuer.changed() => {}
-                    else => return std::future::pending().await,
-                }
-                current.send_replace(Arc::new(
-                    issuer.borrow_and_update().with_additional_roots(self.fixed.iter().chain(&found)),
-                ));
-            }
-        };
-        (combined, follow)
+    pub(super) fn changes(&self) -> impl Stream<Item = ()> + use<> {
+        stream::iter(self.config_map.as_ref().map(|(api, name, _)| watch::changes(api.clone(), name)))
+            .flatten()
     }
 
-    /// If an entry is invalid, the roots in `last` are kept, and those of the valid entries are added to them.
-    async fn parse(&self, name: &str, map: Option<ConfigMap>, last: Vec<Cert>) -> Vec<Cert> {
-        let (mut roots, problem) = Trust::read(name, map);
+    /// If an entry is invalid, the last roots are kept, and those of the valid entries are added to them.
+    pub(super) async fn refresh(&mut self) -> cluster::Result<()> {
+        let Some((api, name, events)) = &self.config_map else { return Ok(()) };
+        let (mut roots, problem) = Trust::read(name, api.get_opt(name).await?);
         if let Some(problem) = problem {
-            self.events.warning("AdditionalRootsUnusable", &problem.to_string()).await;
-            roots.retain(|root| !last.contains(root));
-            roots.splice(..0, last);
+            events.warning("AdditionalRootsUnusable", &problem.to_string()).await;
+            roots.retain(|root| !self.found.contains(root));
+            roots.splice(..0, self.found.clone());
         }
-        roots
+        self.found = roots;
+        Ok(())
     }
 }

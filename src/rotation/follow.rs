@@ -1,80 +1,122 @@
-//! Turns each state of the CA into an issuer, and stays connected to step-ca while that signs.
+//! Turns each version of the CA's Secret into an issuer, and stays connected to step-ca while that signs.
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{convert::Infallible, pin::pin, sync::Arc, time::Duration};
 
-use tokio::sync::watch;
+use futures::{StreamExt, stream};
+use tokio::sync::watch::Sender;
 
+use super::{Keeper, additional_roots::AdditionalRoots};
 use crate::{
-    ca::{Ca, CaSigner},
-    cluster::events::Events,
+    ca::{CaSigner, Stored},
+    cluster::{Retry, Retryable, api::watch},
     issuer::{Issuer, step_ca::StepCa},
     pki,
 };
 
+/// How often step-ca's provisioner is checked.
 const CHECK_INTERVAL: Duration = Duration::from_secs(30);
 const RETRY_INTERVAL: Duration = Duration::from_secs(3);
 
-/// The issuer to start with. It has its roots at once, but with step-ca it can sign only after [`follow`] has
-/// found the provisioner's key.
-pub fn first(ca: &Ca) -> Result<watch::Sender<Arc<Issuer>>, pki::Error> {
-    let step_ca =
-        if let CaSigner::StepCa(access) = &ca.signer { StepCa::new(access, None).ok() } else { None };
-    Ok(watch::Sender::new(Issuer::new(ca, step_ca)?.into()))
+#[derive(Default)]
+struct Connection {
+    step_ca: Option<StepCa>,
+    failure: Option<String>,
 }
 
-pub async fn follow(
-    mut states: watch::Receiver<Ca>,
-    live: watch::Sender<Arc<Issuer>>,
-    events: Events,
-) -> Infallible {
-    let (mut step_ca, mut last_outcome) = (None, None);
-    loop {
-        let (ca, is_new_state) = {
-            let state = states.borrow_and_update();
-            (state.clone(), state.has_changed())
+impl Keeper {
+    /// The issuer to start with. It has its roots at once, but with step-ca it can sign only after [`Self::follow`] has
+    /// found the provisioner's key.
+    pub fn first_issuer(
+        stored: Stored,
+        additional: &AdditionalRoots,
+    ) -> Result<Sender<Arc<Issuer>>, pki::Error> {
+        let step_ca = if let CaSigner::StepCa(access) = &stored.ca.signer {
+            StepCa::new(access, None).ok()
+        } else {
+            None
         };
-        let outcome = connect(&ca, &mut step_ca).await;
-        // A new failure also publishes a new issuer, which tells its callers why it can't sign.
-        let is_new_outcome =
-            outcome == Some(Ok(true)) || matches!(outcome, Some(Err(_))) && outcome != last_outcome;
-        if is_new_state || is_new_outcome {
-            match Issuer::new(&ca, step_ca.clone()) {
-                Ok(issuer) => drop(live.send_replace(issuer.into())),
-                Err(error) => {
-                    events.warning("CAUnusable", &format!("{error}. The last valid CA stays in use")).await;
-                }
-            }
-        }
+        Ok(Sender::new(Issuer::new(stored, step_ca, &additional.all())?.into()))
+    }
 
-        let pause = match &outcome {
-            None => Duration::MAX,
-            Some(Ok(is_new_key)) => {
-                if *is_new_key || matches!(last_outcome, Some(Err(_))) {
-                    events
-                        .normal("StepCAConnected", &format!("found the provisioner's key of {}", ca.signer))
-                        .await;
+    /// Whatever happens to the Secret, the replica keeps the last CA that was valid.
+    pub async fn follow(&self, live: Sender<Arc<Issuer>>, mut additional: AdditionalRoots) -> Infallible {
+        let edits = watch::changes(self.store.api.clone(), &self.store.name);
+        let mut changes = pin!(stream::select(edits, additional.changes()).ready_chunks(16));
+        let (mut connection, mut pause) = (Connection::default(), Duration::ZERO);
+        loop {
+            tokio::time::timeout(pause, changes.next()).await.ok();
+            let last = live.borrow().clone();
+            let (stored, is_current) = (self.read(&last.stored).await, additional.refresh().await.is_ok());
+            let is_read = stored.is_some() && is_current;
+            let stored = stored.unwrap_or_else(|| last.stored.clone());
+            let is_reconnected = self.connect(&stored.ca.signer, &mut connection).await;
+            match Issuer::new(stored, connection.step_ca.clone(), &additional.all()) {
+                Ok(issuer) => {
+                    // Each wake-up makes the reconcilers go over all their objects, and a new note is no reason for that.
+                    let is_new = issuer.stored.ca != last.stored.ca
+                        || issuer.roots.published() != last.roots.published();
+                    live.send_if_modified(|current| {
+                        *current = issuer.into();
+                        is_new || is_reconnected
+                    });
                 }
-                CHECK_INTERVAL
+                Err(error) => {
+                    self.events
+                        .warning("CAUnusable", &format!("{error}. The last valid CA stays in use"))
+                        .await
+                }
             }
-            Some(Err(why)) => {
-                events.warning("StepCAUnavailable", why).await;
-                RETRY_INTERVAL
-            }
-        };
-        last_outcome = outcome;
-        match tokio::time::timeout(pause, states.changed()).await {
-            Ok(Ok(())) => states.mark_changed(),
-            Ok(Err(_)) => return std::future::pending().await,
-            Err(_) => {}
+            pause = if is_read && connection.failure.is_none() { CHECK_INTERVAL } else { RETRY_INTERVAL };
         }
     }
-}
 
-/// `None` unless step-ca is the signer. Otherwise, whether the provisioner's key has changed, or the error message.
-async fn connect(ca: &Ca, step_ca: &mut Option<StepCa>) -> Option<Result<bool, String>> {
-    let (before, CaSigner::StepCa(access)) = (step_ca.take(), &ca.signer) else { return None };
-    Some(match StepCa::new(access, before) {
-        Ok(client) => step_ca.insert(client).connect(access).await.map_err(|error| error.to_string()),
-        Err(error) => Err(error.to_string()),
-    })
+    /// Writes `last` back in place of a deleted Secret, or of a damaged serving CA. `None` means to try again soon.
+    async fn read(&self, last: &Stored) -> Option<Stored> {
+        let Self { store, events, .. } = self;
+        let secret = store.get().await.ok()?;
+        let what = match secret.as_ref().map(|secret| store.decode(secret)) {
+            Some(Ok(stored)) => return Some(stored),
+            Some(Err(error)) if error.is_damage() && self.schedule.is_serving => "damaged",
+            Some(Err(error)) => {
+                events.warning("CAUnusable", &format!("{error}. The last valid CA stays in use")).await;
+                return Some(last.clone());
+            }
+            None => "deleted",
+        };
+        match store.write(secret, last).await {
+            Ok(()) => {
+                events
+                    .warning("CARestored", &format!("{store} was {what}, and is restored from memory"))
+                    .await
+            }
+            Err(error) if error.retry() == Retry::AtOnce => {}
+            Err(error) => {
+                events
+                    .warning("CAMissing", &format!("{store} was {what}, and can't be restored: {error}"))
+                    .await
+            }
+        }
+        None
+    }
+
+    /// Returns whether there is a new key, or a new failure that the issuer has to tell its callers.
+    async fn connect(&self, signer: &CaSigner, connection: &mut Connection) -> bool {
+        let before = std::mem::take(connection);
+        let CaSigner::StepCa(access) = signer else { return false };
+        connection.step_ca = before.step_ca;
+        match StepCa::reconnect(&mut connection.step_ca, access).await {
+            Ok(is_new_key) => {
+                if is_new_key || before.failure.is_some() {
+                    self.events
+                        .normal("StepCAConnected", &format!("found the provisioner's key of {signer}"))
+                        .await;
+                }
+                is_new_key
+            }
+            Err(error) => {
+                self.events.warning("StepCAUnavailable", connection.failure.insert(error.to_string())).await;
+                connection.failure != before.failure
+            }
+        }
+    }
 }

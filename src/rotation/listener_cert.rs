@@ -65,10 +65,10 @@ impl ListenerRenewer {
     async fn renew(&self, issuer: &Issuer, subject: &Subject) -> Result<Cert, Error> {
         let key = PrivateKey::generate(KeyType::EcP256)?;
         // One name outside the CA's constraints would spoil the whole certificate.
-        let (mut subject, constraints) = (subject.clone(), issuer.signer.constraints());
+        let (mut subject, constraints) = (subject.clone(), issuer.constraints());
         subject.sans.retain(|san| constraints.check(san).is_ok());
         let spec = CertificateSpec { subject, lifetime: self.lifetime, usage: Usage::Server, pod: None };
-        let chain = issuer.signer.sign(&SubjectKey::Requested(Csr::nameless(&key)?), &spec).await?;
+        let chain = issuer.sign(&SubjectKey::Requested(Csr::nameless(&key)?), &spec).await?;
         self.tls.present(&chain, &key)?;
         Ok(chain.into_iter().next().ok_or(rustls::Error::NoCertificatesPresented)?)
     }

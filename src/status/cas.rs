@@ -4,11 +4,7 @@ use jiff::Timestamp;
 
 use super::{Error, Finding, Outcome, Report};
 use crate::{
-    ca::{
-        Ca, CaSigner,
-        notes::{Note, Notes},
-        rotation,
-    },
+    ca::{Ca, CaSigner, Stored, notes::Note, rotation},
     cluster::installed::Installed,
     issuer::store::{self, CaStore},
     pki::Cert,
@@ -31,19 +27,18 @@ pub async fn check_workload(installed: &Installed, report: &mut Report) -> Optio
     check("workload CA", &store, load(&store).await, report)
 }
 
-async fn load(store: &CaStore) -> Result<(Ca, Notes), Error> {
-    let secret = store.get().await?.ok_or_else(|| Error::NoSecret(store.to_string()))?;
-    Ok((store.decode(&secret)?, Notes::of(&secret.metadata)))
+async fn load(store: &CaStore) -> Result<Stored, Error> {
+    store.load().await?.ok_or_else(|| Error::NoSecret(store.to_string()))
 }
 
-fn check(name: &str, store: &CaStore, loaded: Result<(Ca, Notes), Error>, report: &mut Report) -> Option<Ca> {
-    let (ca, notes) = loaded.map_err(|error| report.add(name, Err(error))).ok()?;
+fn check(name: &str, store: &CaStore, loaded: Result<Stored, Error>, report: &mut Report) -> Option<Ca> {
+    let Stored { ca, notes, .. } = loaded.map_err(|error| report.add(name, Err(error))).ok()?;
     report.add(name, describe(&ca));
     if let Some(problem) = notes.get(Note::Problem) {
         report.add("CA source", Outcome::Failed.with(problem));
     }
-    if let Some(fingerprint) = notes.get(Note::InDoubt).filter(|_| notes.names_root_of(Note::InDoubt, &ca)) {
-        report.add("CA in use", Outcome::Warning.with(store.explain_doubt(fingerprint)));
+    if notes.names_root_of(Note::InDoubt, &ca) {
+        report.add("CA in use", Outcome::Warning.with(store.explain_doubt(&ca)));
     }
     if notes.get(Note::SetAside).is_some() {
         let why = format!(

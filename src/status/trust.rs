@@ -9,7 +9,7 @@ use super::{
     certificates::{self, Holder},
 };
 use crate::{
-    ca::{Ca, rotation::Holdup},
+    ca::{Ca, holdup::Holdup},
     cluster::{
         bundle::{self, Bundle},
         certificate_apis::CertificateApis,

@@ -8,7 +8,7 @@ pub(crate) mod review;
 mod services;
 mod workloads;
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use actix_web::{
     HttpResponse,
@@ -21,7 +21,7 @@ use tokio::sync::watch;
 
 use self::review::answer;
 use crate::{
-    cluster::certificate_apis::CertificateApis,
+    cluster::{api::index::Index, certificate_apis::CertificateApis},
     config::{GroupResource, InternalDomain},
     https::body::Bodies,
     inject::{AuthorityUrls, Injector},
@@ -31,7 +31,7 @@ use crate::{
     wellknown::route,
     workload::{
         self,
-        pod::{Decision, LimitRanges, Pod},
+        pod::{Decision, LimitRule, Pod},
     },
 };
 
@@ -40,7 +40,7 @@ pub struct Webhooks {
     pub bodies: Bodies,
     pub rules: LiveRules,
     pub authority: watch::Receiver<AuthorityUrls>,
-    pub limit_ranges: watch::Receiver<Option<LimitRanges>>,
+    pub limit_ranges: Arc<Index<Vec<LimitRule>>>,
     pub apis: watch::Receiver<CertificateApis>,
     pub injector: Injector,
     pub issuer: LiveIssuer,
@@ -54,19 +54,20 @@ pub struct Webhooks {
 
 impl Webhooks {
     fn decide<'a>(&'a self, pod: &'a Pod, namespace: &'a str) -> Result<Option<Decision<'a>>, Denial> {
-        let limits = self.limit_ranges.borrow().as_ref().map(|all| all.of(namespace)).unwrap_or_default();
-        let signer = &self.issuer.borrow().clone().signer;
+        let limits: Vec<_> =
+            self.limit_ranges.in_namespace(namespace).into_iter().flat_map(|(_, rules)| rules).collect();
+        let issuer = self.issuer.borrow().clone();
         let kubelet = self
             .apis
             .borrow()
-            .kubelet_support(signer.needs_csr())
-            .and_then(|()| pod_certificate::check_ca(signer.not_after(), Timestamp::now()));
+            .kubelet_support(issuer.needs_csr())
+            .and_then(|()| pod_certificate::check_ca(issuer.not_after(), Timestamp::now()));
         workload::pod::decide(
             pod,
             namespace,
             &self.rules.borrow(),
             &limits,
-            &self.injector.profile(kubelet, signer.step_ca_url().is_some()),
+            &self.injector.profile(kubelet, issuer.step_ca_url().is_some()),
         )
     }
 }

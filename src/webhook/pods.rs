@@ -63,7 +63,7 @@ fn plan(
     let token = subject.map(|subject| TokenRef::new(subject, &request.uid));
     let inputs = BootstrapInputs {
         authority: &webhooks.authority.borrow(),
-        step_ca: issuer.signer.step_ca_url(),
+        step_ca: issuer.step_ca_url(),
         fingerprint: issuer.roots.fingerprint(),
         token: token.as_ref(),
     };
@@ -97,7 +97,7 @@ async fn store_token(
     subject: &Subject,
 ) -> Result<(), NoToken> {
     // A review can be forged, so a token that works with no pod is stored only in an enabled namespace.
-    if !issuer.tokens.need_a_live_pod() {
+    if !issuer.tokens_need_a_live_pod() {
         namespaces::check_open(&webhooks.client, &request.namespace, &webhooks.own_namespace).await??;
     }
     let now = Timestamp::now();
@@ -105,7 +105,7 @@ async fn store_token(
         secret: Some(SecretRef { namespace: request.namespace.clone(), name: reference.secret.clone() }),
         ..Claims::new(&reference.id, subject, webhooks.token_lifetime, now)
     };
-    let token = issuer.tokens.mint(claims, &webhooks.authority.borrow().by_name)?;
+    let token = issuer.mint_token(claims, &webhooks.authority.borrow().by_name)?;
     if request.dry_run {
         return Ok(());
     }

@@ -7,16 +7,13 @@
 //! A signer under a root that is trusted already takes over at once. Each step is one write to the
 //! Secret, so whoever leads next carries on from there.
 
-mod holdup;
-
 use std::time::Duration;
 
-pub use holdup::{Holdup, LastingSecret};
 use jiff::Timestamp;
 
-use super::{Ca, CaSigner, Next, Retiring};
+use super::{Ca, CaSigner, Next, Retiring, Source};
 use crate::{
-    config::{Config, IssuerConfig},
+    config::Config,
     pki::{self, CaKeyPair, Cert},
 };
 
@@ -26,11 +23,12 @@ const FORCED_SWITCH_AGE: f64 = 0.95;
 const PROPAGATION: Duration = Duration::from_mins(2);
 const MAX_FORMER_ISSUERS: usize = 16;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Schedule {
-    title: &'static str,
-    /// Whether new roots are made here.
-    is_built_in: bool,
+    /// Only the operator's own webhook configurations trust the serving CA, so it can safely be replaced.
+    pub is_serving: bool,
+    /// Where the admin wants signers to come from.
+    pub source: Source,
     root_lifetime: Duration,
     intermediate_lifetime: Duration,
     /// How long everyone needs to learn of a new root, and to stop using the old one.
@@ -42,9 +40,13 @@ pub enum Step {
     RenewIntermediate,
     /// Proposes a new built-in root.
     Begin,
+    /// Takes a signer that the source offers.
+    Propose,
     Schedule,
     Switch,
     Retire,
+    /// Drops the stored CA at once, on the admin's word.
+    SetAside,
 }
 
 /// What the leader has found out about a root that is being published.
@@ -62,8 +64,8 @@ impl Schedule {
     pub fn workload(config: &Config) -> Self {
         let longest = config.lifetimes().max;
         Self {
-            title: "Gatehouse",
-            is_built_in: matches!(config.issuer(), IssuerConfig::BuiltIn),
+            is_serving: false,
+            source: Source::from(&config.issuer()),
             root_lifetime: config.ca.root_lifetime,
             intermediate_lifetime: config.ca.intermediate_lifetime,
             overlap: longest + (longest / 10).min(Duration::from_mins(5)),
@@ -73,8 +75,8 @@ impl Schedule {
     /// API servers and replicas follow by watch, so minutes are plenty.
     pub fn serving(config: &Config) -> Self {
         Self {
-            title: "Gatehouse Webhook",
-            is_built_in: true,
+            is_serving: true,
+            source: Source::BuiltIn,
             root_lifetime: config.ca.serving_root_lifetime,
             intermediate_lifetime: config.ca.intermediate_lifetime,
             overlap: (config.ca.serving_root_lifetime / 10).min(Duration::from_mins(10)),
@@ -82,7 +84,7 @@ impl Schedule {
     }
 
     pub fn is_built_in(&self) -> bool {
-        self.is_built_in
+        self.source == Source::BuiltIn
     }
 
     pub fn is_past_overlap(&self, time: Timestamp, now: Timestamp) -> bool {
@@ -90,14 +92,14 @@ impl Schedule {
     }
 
     /// With an overlap that lasts at least until `time`.
-    pub fn with_overlap_until(self, time: Option<Timestamp>, now: Timestamp) -> Self {
+    pub fn with_overlap_until(&self, time: Option<Timestamp>, now: Timestamp) -> Self {
         let left = time.and_then(|time| Duration::try_from(time.duration_since(now)).ok());
-        Self { overlap: self.overlap.max(left.unwrap_or_default()), ..self }
+        Self { overlap: self.overlap.max(left.unwrap_or_default()), ..self.clone() }
     }
 
     /// A new CA with no earlier roots. Unless it is built in, it has no signer until its source proposes one.
     pub fn create(&self, now: Timestamp) -> Result<Ca, pki::Error> {
-        Ok(Ca::new(if self.is_built_in {
+        Ok(Ca::new(if self.is_built_in() {
             self.built_in(self.root(now)?, now)?
         } else {
             CaSigner::Absent { roots: Vec::new() }
@@ -111,7 +113,7 @@ impl Schedule {
             _ => true,
         };
         match (ca.next.as_ref().filter(|next| !has_expired(next, now)), &ca.retiring, &ca.signer) {
-            _ if self.is_built_in && wants_root => Some(Step::Begin),
+            _ if self.is_built_in() && wants_root => Some(Step::Begin),
             (Some(_), ..) if Self::is_urgent(ca, now) => Some(Step::Switch),
             (Some(Next { switch_at: Some(at), .. }), ..)
                 if now >= *at || progress.unable_for >= PROPAGATION.min(self.overlap) =>
@@ -245,12 +247,16 @@ impl Schedule {
         ca
     }
 
+    fn title(&self) -> &'static str {
+        if self.is_serving { "Gatehouse Webhook" } else { "Gatehouse" }
+    }
+
     fn root(&self, now: Timestamp) -> Result<CaKeyPair, pki::Error> {
-        CaKeyPair::new_ca(&format!("{} Root", self.title), None, self.root_lifetime, now)
+        CaKeyPair::new_ca(&format!("{} Root", self.title()), None, self.root_lifetime, now)
     }
 
     fn built_in(&self, root: CaKeyPair, now: Timestamp) -> Result<CaSigner, pki::Error> {
-        let title = format!("{} Intermediate", self.title);
+        let title = format!("{} Intermediate", self.title());
         Ok(CaSigner::BuiltIn {
             intermediate: Some(CaKeyPair::new_ca(&title, Some(&root), self.intermediate_lifetime, now)?),
             root,

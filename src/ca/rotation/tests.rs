@@ -2,7 +2,7 @@ use proptest::{collection::vec, prelude::*};
 
 use super::*;
 use crate::{
-    ca::{HeldKey, KeySource},
+    ca::{HeldKey, Source},
     properties::seeded,
 };
 
@@ -66,7 +66,7 @@ fn root() -> CaKeyPair {
 fn under(root: &CaKeyPair) -> CaSigner {
     let CaKeyPair { cert, key } = CaKeyPair::new_ca("Issuing", Some(root), 10_000 * HOUR, START).unwrap();
     CaSigner::Key(HeldKey {
-        source: KeySource::Imported,
+        source: Source::Imported,
         key,
         chain: vec![cert],
         roots: vec![root.cert.clone()],
@@ -120,12 +120,12 @@ proptest! {
     #[test]
     fn whatever_the_changes_of_source_every_live_leaf_is_under_a_root_that_everyone_has(changes in vec(0..12_usize, 30)) {
         let (roots, built_in, other) = ([root(), root(), root()], schedule(""), schedule("ca: {imported: true}"));
-        let (mut ca, mut schedule, mut history) = (built_in.create(START).unwrap(), built_in, Vec::new());
+        let (mut ca, mut schedule, mut history) = (built_in.create(START).unwrap(), &built_in, Vec::new());
         for (hour, change) in (0..).zip(changes.into_iter().chain([3]).chain([9; 12])) {
             let now = START + hour * HOUR;
             match change {
-                0..3 => (schedule, ca) = (other, other.propose(&ca, under(&roots[change]), now).unwrap()),
-                3 => schedule = built_in,
+                0..3 => (schedule, ca) = (&other, other.propose(&ca, under(&roots[change]), now).unwrap()),
+                3 => schedule = &built_in,
                 _ => {}
             }
             while let Some(step) = schedule.due(&ca, Progress { is_published: true, ..Progress::default() }, now) {

@@ -8,7 +8,8 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until, timeout_at};
 use tower::BoxError;
 
-use crate::{cluster::Result, https::retry_after};
+use super::error::{Error, Result};
+use crate::https::retry_after;
 
 /// The API server's own limit. It reads a page whole before it answers, and a team can make that take long. A list
 /// that gave up sooner would start over, and never reach the namespaces after that team's.
@@ -28,6 +29,10 @@ struct Paced {
     page_deadline: Duration,
     /// Every call of this client waits for it, not only the one that was told to.
     not_before: Mutex<Instant>,
+}
+
+pub async fn infer_config() -> Result<kube::Config> {
+    kube::Config::infer().await.map_err(|error| Error::NoCluster(Box::new(error)))
 }
 
 /// A client with its own connections, on which no call waits longer than `deadline` for an answer.

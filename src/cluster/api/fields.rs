@@ -1,5 +1,5 @@
 //! What is read of each kind of object that a team can write. Nothing else of such an object reaches memory, except
-//! for pods, which [`crate::workload::Pod`] limits: the one that asks for a certificate, and a page at a time in the CLI.
+//! that the CLI reads whole pods, a page at a time.
 
 use std::sync::LazyLock;
 
@@ -8,10 +8,11 @@ use crate::{
     files,
     policy::{csr, csr_delivery, webhooks::INSTALLATION_ANNOTATION},
     wellknown::{
-        ENABLED_LABEL, PEM_KEYS, SERVICE_SECRET_LABEL, TOKEN_EXPIRY_ANNOTATION, TOKEN_ID_LABEL, URL_KEYS,
+        ENABLED_LABEL, PEM_KEYS, SERVICE_SECRET_LABEL, SIGNER, TOKEN_EXPIRY_ANNOTATION, TOKEN_ID_LABEL,
+        URL_KEYS,
     },
     workload::{
-        annotations, record,
+        annotations, pod, record,
         secret::{self, service},
     },
 };
@@ -40,6 +41,18 @@ shapes! {
     IDENTITY = |shape| shape;
 
     NAMESPACE = |shape| shape.keep(LABELS, &[ENABLED_LABEL.0], SHORT);
+
+    /// What a pod's certificate depends on.
+    POD = |shape| {
+        use annotations::{DURATION, NAME as COMMON_NAME, SANS, SPIFFE, TRUST_ONLY, VOLUME};
+        let shape = record(shape).keep(LABELS, &[TOKEN_ID_LABEL], SHORT).keep(ANNOTATIONS, &[SANS], PEM);
+        let shape = shape.keep(ANNOTATIONS, &[COMMON_NAME, DURATION, SPIFFE, TRUST_ONLY, VOLUME], 4 * NAME);
+        let shape = shape.keep("spec", &["serviceAccountName", "nodeName", "hostname", "hostNetwork"], SHORT);
+        let shape = shape.keep("status", &["phase"], SHORT).keep("status.podIPs", &["ip"], SHORT);
+        let shape = shape.count("status.podIPs", FEW).count("spec.volumes", pod::object::MAX_VOLUMES);
+        let shape = shape.count("spec.volumes.projected.sources", 4 * FEW);
+        shape.keep("spec.volumes.projected.sources.podCertificate", &["signerName"], SIGNER.len() + 1)
+    };
 
     /// A trust bundle, for comparing it with what it should be.
     BUNDLE_DIGESTS = |shape| shape.digests("data", &PEM_KEYS).keep("data", &URL_KEYS, 2 * NAME);
@@ -104,6 +117,13 @@ shapes! {
 
     /// Whether a webhook configuration, a CRD or an APIService asks for our roots.
     CA_INJECTION = |shape| shape.keep(ANNOTATIONS, &[annotations::INJECT_CA, INSTALLATION_ANNOTATION], NAME);
+
+    /// The `caBundle` fields of such an object.
+    CA_BUNDLES = |shape| {
+        let places = ["webhooks.clientConfig", "spec.conversion.webhook.clientConfig", "spec"];
+        let shape = places.into_iter().fold(shape, |shape, path| shape.keep(path, &["caBundle"], WHOLE));
+        shape.count("webhooks", usize::MAX).keep("spec", &["service", "insecureSkipTLSVerify"], SHORT)
+    };
 }
 
 fn of_object(add: fn(Shape) -> Shape) -> Shape {

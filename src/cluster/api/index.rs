@@ -1,7 +1,6 @@
-//! What a reconciler remembers of the objects that it watches: a small entry for each one that concerns it.
+//! What is remembered of watched objects: a small entry for each one that matters.
 
 use std::{
-    cell::{Cell, RefCell},
     collections::{BTreeMap, BTreeSet},
     fmt,
     sync::Arc,
@@ -10,6 +9,7 @@ use std::{
 use futures::{Stream, StreamExt, stream};
 use kube::{Resource, core::ObjectMeta};
 use kube_runtime::watcher::Event;
+use parking_lot::Mutex;
 
 /// The namespace is empty for an object that has none.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -18,11 +18,13 @@ pub struct Key {
     pub name: Arc<str>,
 }
 
-pub struct Index<V> {
-    entries: RefCell<BTreeMap<Key, V>>,
-    /// Those that the list under way has not had yet.
-    unlisted: RefCell<BTreeSet<Key>>,
-    is_complete: Cell<bool>,
+pub struct Index<V>(Mutex<State<V>>);
+
+struct State<V> {
+    entries: BTreeMap<Key, V>,
+    /// The keys that the list under way has not had yet.
+    unlisted: BTreeSet<Key>,
+    is_complete: bool,
 }
 
 /// An object that has changed, and its entry before and after. At least one of the two exists.
@@ -34,7 +36,7 @@ pub struct Change<V> {
 
 impl<V> Default for Index<V> {
     fn default() -> Self {
-        Self { entries: RefCell::default(), unlisted: RefCell::default(), is_complete: false.into() }
+        Self(State { entries: [].into(), unlisted: [].into(), is_complete: false }.into())
     }
 }
 
@@ -51,7 +53,8 @@ impl<V: Clone> Index<V> {
     pub fn apply<K: Resource>(&self, event: Event<K>, summarize: impl Fn(K) -> Option<V>) -> Vec<Change<V>> {
         match event {
             Event::Init => {
-                self.unlisted.replace(self.keys().into_iter().collect());
+                let known = self.keys().into_iter().collect();
+                self.0.lock().unlisted = known;
                 Vec::new()
             }
             Event::InitApply(object) | Event::Apply(object) => {
@@ -60,35 +63,46 @@ impl<V: Clone> Index<V> {
             Event::Delete(object) => Vec::from_iter(self.set(Key::of(object.meta()), None)),
             // A list has no event for an object that was deleted while the watch was down.
             Event::InitDone => {
-                self.is_complete.set(true);
-                self.unlisted.take().into_iter().filter_map(|key| self.set(key, None)).collect()
+                self.0.lock().is_complete = true;
+                let unlisted = std::mem::take(&mut self.0.lock().unlisted);
+                unlisted.into_iter().filter_map(|key| self.set(key, None)).collect()
             }
         }
     }
 
     /// Whether a list has ended.
     pub fn is_complete(&self) -> bool {
-        self.is_complete.get()
+        self.0.lock().is_complete
     }
 
     pub fn get(&self, key: &Key) -> Option<V> {
-        self.entries.borrow().get(key).cloned()
+        self.0.lock().entries.get(key).cloned()
     }
 
     pub fn keys(&self) -> Vec<Key> {
-        self.entries.borrow().keys().cloned().collect()
+        self.0.lock().entries.keys().cloned().collect()
+    }
+
+    pub fn in_namespace(&self, namespace: &str) -> Vec<(Key, V)> {
+        let state = self.0.lock();
+        let all = state
+            .entries
+            .range(Key::new(namespace, "")..)
+            .take_while(|(key, _)| *key.namespace == *namespace);
+        all.map(|(key, entry)| (key.clone(), entry.clone())).collect()
     }
 
     pub fn keys_in(&self, namespace: &str, is_wanted: impl Fn(&V) -> bool) -> Vec<Key> {
-        let entries = self.entries.borrow();
-        let all =
-            entries.range(Key::new(namespace, "")..).take_while(|(key, _)| *key.namespace == *namespace);
-        all.filter(|(_, entry)| is_wanted(entry)).map(|(key, _)| key.clone()).collect()
+        self.in_namespace(namespace)
+            .into_iter()
+            .filter(|(_, entry)| is_wanted(entry))
+            .map(|(key, _)| key)
+            .collect()
     }
 
     fn set(&self, key: Key, after: Option<V>) -> Option<Change<V>> {
-        self.unlisted.borrow_mut().remove(&key);
-        let mut entries = self.entries.borrow_mut();
+        let State { entries, unlisted, .. } = &mut *self.0.lock();
+        unlisted.remove(&key);
         let before = match after.clone() {
             Some(entry) => entries.insert(key.clone(), entry),
             None => entries.remove(&key),

@@ -2,9 +2,20 @@
 
 pub mod backoff;
 pub mod client;
+pub mod error;
 pub mod fields;
 pub mod index;
+pub mod pager;
 pub mod patch;
-pub mod raw;
 pub mod shape;
 pub mod watch;
+
+use std::fmt::Debug;
+
+use kube::Resource;
+use serde::de::DeserializeOwned;
+
+/// A kind of object that can be watched.
+pub trait Kind: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static {}
+
+impl<K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static> Kind for K {}

@@ -1,15 +1,18 @@
-//! Writes the changes to an object that was read through a shape. Replacing it would lose what the shape left out.
+//! Writes that hold only for the version that was read. They send a patch, since replacing an object would lose what
+//! its shape left out.
 
 use std::fmt::Debug;
 
 use kube::{
     Api, Resource, ResourceExt,
-    api::{Patch, PatchParams, PostParams},
+    api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions},
+    core::ObjectMeta,
 };
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Map, Value, json};
 
-use crate::{cluster::Result, wellknown::FIELD_MANAGER};
+use super::error::{Result, found};
+use crate::wellknown::FIELD_MANAGER;
 
 /// Creates the object if there was none. Fails with a conflict if it is no longer as in `before`.
 pub async fn write<K>(api: &Api<K>, before: Option<&K>, after: &K) -> Result<K>
@@ -21,6 +24,18 @@ where
     } else {
         api.create(&PostParams { field_manager: Some(FIELD_MANAGER.into()), dry_run: false }, after).await?
     })
+}
+
+/// Deletes the object only as it was seen, and not a successor or an edited version.
+/// Returns whether it was still there.
+pub async fn delete_unchanged<K: Clone + DeserializeOwned + Debug>(
+    api: &Api<K>,
+    seen: &ObjectMeta,
+) -> Result<bool> {
+    let preconditions =
+        Preconditions { uid: seen.uid.clone(), resource_version: seen.resource_version.clone() };
+    let params = DeleteParams::default().preconditions(preconditions);
+    Ok(found(api.delete(seen.name.as_deref().unwrap_or_default(), &params).await)?.is_some())
 }
 
 pub fn params() -> PatchParams {

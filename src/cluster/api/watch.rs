@@ -1,27 +1,54 @@
 //! Watches that log their errors, and reconnect by themselves.
 
+use std::{fmt::Debug, future::ready, time::Duration};
+
 use futures::{Stream, StreamExt};
-use kube_runtime::{WatchStreamExt, watcher};
+use kube::{Api, Resource};
+use kube_runtime::{
+    WatchStreamExt,
+    watcher::{self, Config, Event, ExponentialBackoff, watcher},
+};
+use serde::de::DeserializeOwned;
 use tracing::{debug, warn};
 
-use crate::{
-    cluster::{self, Error},
-    telemetry::with_causes,
-};
+use super::{error::Error, pager::PAGE_SIZE};
+use crate::telemetry::with_causes;
 
-/// A watch with its errors logged and left out; it reconnects by itself.
-pub fn logged<T>(what: &str, watch: impl Stream<Item = watcher::Result<T>>) -> impl Stream<Item = T> {
-    watch
-        .backoff(cluster::watch_backoff())
-        .filter_map(move |event| std::future::ready(event.map_err(|error| log_watch_error(what, error)).ok()))
+/// Chooses every object, and lists them a page at a time.
+pub fn all() -> Config {
+    Config::default().page_size(PAGE_SIZE)
 }
 
-/// The start of every watch of many objects.
-pub fn in_pages() -> watcher::Config {
-    watcher::Config::default().page_size(cluster::PAGE_SIZE)
+pub fn objects<K>(api: Api<K>, chosen: Config) -> impl Stream<Item = Event<K>>
+where
+    K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
+{
+    with_failures(api, chosen).filter_map(ready)
 }
 
-fn log_watch_error(what: &str, error: watcher::Error) {
+/// Like [`objects`], with a `None` for each error.
+pub fn with_failures<K>(api: Api<K>, chosen: Config) -> impl Stream<Item = Option<Event<K>>>
+where
+    K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
+{
+    let what = api.resource_url().to_owned();
+    // kube's default grows to a minute, which is too long to be blind after an API server restart.
+    let delays = backon::ExponentialBuilder::new().with_min_delay(Duration::from_millis(200));
+    let delays = delays.with_max_delay(Duration::from_secs(2)).with_jitter().without_max_times();
+    let events = watcher(api, chosen).backoff(ExponentialBackoff::from(delays));
+    events.map(move |event| event.map_err(|error| log(&what, error)).ok())
+}
+
+/// Yields at the start, and whenever the object may have changed.
+pub fn changes<K>(api: Api<K>, name: &str) -> impl Stream<Item = ()> + use<K>
+where
+    K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
+{
+    let events = objects(api, Config::default().fields(&format!("metadata.name={name}")));
+    events.filter(|event| ready(!matches!(event, Event::Init | Event::InitApply(_)))).map(drop)
+}
+
+fn log(what: &str, error: watcher::Error) {
     use watcher::Error::{InitialListFailed, WatchFailed, WatchStartFailed};
     match error {
         InitialListFailed(error) | WatchStartFailed(error) | WatchFailed(error) => {

@@ -1,6 +1,6 @@
 //! Carries out the plan of [`crate::policy::csr_delivery`].
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use k8s_openapi::{api::core::v1::Secret, apimachinery::pkg::apis::meta::v1::OwnerReference};
 use kube::{
@@ -14,7 +14,7 @@ use crate::{
         self, Result,
         api::{fields, patch},
     },
-    issuance::csr::CsrRequest,
+    issuance::csr::OwnedCsr,
     pki::Cert,
     policy::{
         csr::{Destination, Violation},
@@ -31,7 +31,7 @@ impl Pass<'_> {
     /// For a CSR that got its certificate in an earlier pass, or from another signer.
     pub(super) async fn deliver_issued(
         &mut self,
-        request: CsrRequest<'_>,
+        mut request: OwnedCsr<'_>,
     ) -> Result<Option<Duration>, StepError> {
         let destination = Destination::of(&self.csr.metadata)?;
         let delivered = self
@@ -48,8 +48,8 @@ impl Pass<'_> {
             }
             _ => {}
         }
-        self.reconciler.issuance.check(&request).await?;
-        self.deliver(request.into_target()).await
+        let approved = self.reconciler.issuance.check(&mut request).await?;
+        self.deliver(approved.output).await
     }
 
     /// The CSR must have been authorized as it is now.
@@ -98,7 +98,7 @@ impl Pass<'_> {
             cluster::delete_unchanged(&secrets, &key_secret.metadata).await?;
         }
         cluster::delete_unchanged(&self.api(), &self.csr.metadata).await?;
-        self.reconciler.superseded.insert(&self.csr.metadata);
+        self.reconciler.superseded.add(&self.csr.metadata.resource_version, Instant::now());
         Ok(None)
     }
 

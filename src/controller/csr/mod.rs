@@ -12,19 +12,11 @@
 mod deliver;
 mod pass;
 
-use std::{
-    collections::HashMap,
-    convert::Infallible,
-    future::ready,
-    rc::Rc,
-    time::{Duration, Instant},
-};
+use std::{convert::Infallible, future::ready, rc::Rc, time::Instant};
 
 use futures::StreamExt;
 use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
-use kube::{Client, core::ObjectMeta};
-use kube_runtime::watcher;
-use parking_lot::Mutex;
+use kube::Client;
 use tracing::warn;
 
 use self::pass::{Pass, StepError};
@@ -34,12 +26,13 @@ use crate::{
         api::{
             fields,
             index::{Index, Key},
-            watch::{in_pages, logged},
+            watch,
         },
         events::Events,
     },
     issuance::Issuance,
     policy,
+    recent::Recent,
 };
 
 const CONCURRENCY: usize = 8;
@@ -54,24 +47,8 @@ pub struct Reconciler {
     pub monitored_id: String,
     pub other_signers: Vec<String>,
     pub events: Events,
-    pub superseded: Superseded,
-}
-
-/// Resource versions that our own writes have replaced. The watch still brings them, and they need no pass.
-#[derive(Default)]
-pub struct Superseded(Mutex<HashMap<String, Instant>>);
-
-impl Superseded {
-    fn insert(&self, object: &ObjectMeta) {
-        let mut versions = self.0.lock();
-        versions.retain(|_, since| since.elapsed() < Duration::from_mins(1));
-        versions.extend(object.resource_version.clone().map(|version| (version, Instant::now())));
-    }
-
-    fn contains(&self, object: &ObjectMeta) -> bool {
-        let versions = self.0.lock();
-        object.resource_version.as_ref().is_some_and(|version| versions.contains_key(version))
-    }
+    /// Resource versions that our own writes have replaced. The watch still brings them, and they need no pass.
+    pub superseded: Recent<60>,
 }
 
 /// A CSR of ours.
@@ -83,10 +60,9 @@ struct Entry {
 
 pub async fn run(reconciler: Reconciler) -> Infallible {
     // Ownership is in annotations, which no selector can match.
-    let events = watcher(fields::CSR.all(&reconciler.client), in_pages().page_size(PAGE_SIZE));
+    let events = watch::objects(fields::CSR.all(&reconciler.client), watch::all().page_size(PAGE_SIZE));
     let ours = Index::default();
-    let changes =
-        ours.follow(logged("CSRs", events), |csr| reconciler.is_ours(&csr).then(|| Entry::of(csr).into()));
+    let changes = ours.follow(events, |csr| reconciler.is_ours(&csr).then(|| Entry::of(csr).into()));
     let changes = changes.filter_map(|change| {
         let [_, entry]: [Option<Rc<Entry>>; 2] = change.entries;
         ready(entry.map(|entry| Key::new(&entry.author, &change.key.name)))
@@ -121,8 +97,9 @@ impl Reconciler {
             Some(csr) => Some(*csr),
             None => fields::CSR.all(&self.client).get_opt(name).await?,
         };
-        let Some(csr) = csr.filter(|csr| self.is_ours(csr) && !self.superseded.contains(&csr.metadata))
-        else {
+        let Some(csr) = csr.filter(|csr| {
+            self.is_ours(csr) && !self.superseded.contains(&csr.metadata.resource_version, Instant::now())
+        }) else {
             return Ok(Next::OnChange);
         };
         Ok(Pass::new(self, csr).run().await?.map_or(Next::OnChange, Next::After))

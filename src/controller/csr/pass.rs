@@ -1,6 +1,6 @@
 //! One pass over one CSR: the verdict, the certificate, and the conditions that record them.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use k8s_openapi::{
@@ -23,7 +23,7 @@ use crate::{
     },
     issuance::{
         self, ErrorKind,
-        csr::{ApprovedCsr, CsrRequest, author_may_write},
+        csr::{ApprovedCsr, OwnedCsr, author_may_write},
     },
     pki::{Cert, Subject},
     policy::csr::{Destination, Violation, is_plain, usage},
@@ -115,10 +115,10 @@ impl<'a> Pass<'a> {
 
     async fn advance(&mut self) -> Result<Option<Duration>, StepError> {
         let (issuance, as_found) = (&self.reconciler.issuance, self.csr.clone());
-        let (request, is_approved) = (CsrRequest::new(&as_found), self.condition("Approved").is_some());
+        let (mut request, is_approved) = (OwnedCsr(&as_found), self.condition("Approved").is_some());
         if is_plain(&as_found) {
             if is_approved && self.certificate().is_none() {
-                self.store(&issuance.issue(&ApprovedCsr(&as_found.spec)).await?).await?;
+                self.store(&issuance.issue(&mut ApprovedCsr(&as_found.spec)).await?.0).await?;
             }
             return Ok(None);
         }
@@ -127,17 +127,17 @@ impl<'a> Pass<'a> {
         }
         if as_found.spec.signer_name != SIGNER {
             if !is_approved {
-                self.approve(&issuance.check(&request).await?.spec.subject).await?;
+                self.approve(&issuance.check(&mut request).await?.spec.subject).await?;
             }
             return Ok(None);
         }
 
-        let chain = issuance.issue(&request).await?;
+        let (chain, target) = issuance.issue(&mut request).await?;
         if !is_approved {
             self.approve(&chain.first().map(Cert::subject).unwrap_or_default()).await?;
         }
         self.store(&chain).await?;
-        self.deliver(request.into_target()).await
+        self.deliver(target).await
     }
 
     async fn store(&mut self, chain: &[Cert]) -> cluster::Result<()> {
@@ -220,7 +220,8 @@ impl<'a> Pass<'a> {
             .api()
             .patch_subresource(subresource, &self.csr.name_any(), &patch::params(), &Patch::Merge(change))
             .await?;
-        self.reconciler.superseded.insert(&std::mem::replace(&mut self.csr, written).metadata);
+        self.reconciler.superseded.add(&self.csr.metadata.resource_version, Instant::now());
+        self.csr = written;
         Ok(())
     }
 

@@ -32,25 +32,21 @@ struct ProvisionerEntry {
     encrypted_key: String,
 }
 
-/// From the files that the config names.
-pub fn read_access(
-    config: &StepCaConfig,
-    provisioner_name: Option<String>,
-    provisioner_kid: Option<String>,
-) -> Result<StepCaAccess, Error> {
+/// Reads the files that the config names.
+pub fn read_access(config: &StepCaConfig) -> Result<StepCaAccess, Error> {
     let decode = |bytes: &[u8]| Ok(encoding_rs::UTF_8.decode(bytes).0.trim_end().into());
     Ok(StepCaAccess {
         url: config.url.to_string(),
         password: read("provisionerPasswordPath", &config.password_path, decode)?,
         roots: read("rootCAPath", &config.root_path, |pem| Ok(Cert::all_from_pem(pem)?))?,
-        provisioner_name,
-        provisioner_kid,
+        provisioner_name: config.provisioner_name.clone(),
+        provisioner_kid: config.provisioner_kid.clone(),
         password_path: config.password_path.clone(),
     })
 }
 
 impl StepCa {
-    /// It can sign once [`Self::connect`] has found the provisioner's key. Until then it uses the key of
+    /// It can sign once [`Self::reconnect`] has found the provisioner's key. Until then it uses the key of
     /// `before`, if that has the same URL.
     pub fn new(access: &StepCaAccess, before: Option<Self>) -> Result<Self, Error> {
         let url: BaseUrl = access.url.parse().map_err(|error| Error::Access(Box::new(error)))?;
@@ -63,15 +59,17 @@ impl StepCa {
     }
 
     /// Returns whether the key is a new one. After an error, the last key stays in use.
-    pub async fn connect(&mut self, access: &StepCaAccess) -> Result<bool, Arc<Error>> {
-        match self.find_provisioner(access).await.map_err(Arc::new) {
+    pub async fn reconnect(connection: &mut Option<Self>, access: &StepCaAccess) -> Result<bool, Arc<Error>> {
+        let step_ca = Self::new(access, connection.take())?;
+        let step_ca = connection.insert(step_ca);
+        match step_ca.find_provisioner(access).await.map_err(Arc::new) {
             Ok(None) => Ok(false),
             Ok(Some(found)) => {
-                self.provisioner = Ok(found.into());
+                step_ca.provisioner = Ok(found.into());
                 Ok(true)
             }
             Err(error) => {
-                self.provisioner = self.provisioner.clone().or(Err(error.clone()));
+                step_ca.provisioner = step_ca.provisioner.clone().or(Err(error.clone()));
                 Err(error)
             }
         }

@@ -24,7 +24,7 @@ pub use delivery::{AgentEnrollment, Delivery, Projection};
 pub use identity::{Identity, POD_IPS, lifetime};
 pub use object::Pod;
 pub use options::Options;
-pub use resources::{LimitRanges, LimitRule};
+pub use resources::LimitRule;
 pub use template::{PodTemplate, Workload};
 pub use users::agent_user;
 

@@ -21,7 +21,7 @@ use crate::{
 /// several times what real pods have.
 const MAX_CONTAINERS: usize = 128;
 const MAX_MOUNTS: usize = 1024;
-const MAX_VOLUMES: usize = 1024;
+pub const MAX_VOLUMES: usize = 1024;
 /// Injection adds at most this many items to any list.
 const ROOM_FOR_AGENT: usize = 2;
 const WINDOWS_BUILD_LABEL: &str = "node.kubernetes.io/windows-build";

@@ -1,10 +1,7 @@
 //! The agent's requests and limits, fitted so that a pod that is admitted without it is admitted with it,
 //! in the same QoS class.
 
-use std::collections::BTreeMap;
-
 use k8s_openapi::api::core::v1::{LimitRange, LimitRangeItem};
-use kube::ResourceExt;
 
 use super::{
     Options, Pod,
@@ -37,28 +34,11 @@ pub enum NoRoom {
     PodRequest { resource: &'static str, needed: String, left: String },
 }
 
-/// By namespace, then by name.
-#[derive(Default)]
-pub struct LimitRanges(BTreeMap<(String, String), Vec<LimitRule>>);
-
-impl LimitRanges {
-    pub fn insert(&mut self, range: &LimitRange) {
-        let rules = range.spec.iter().flat_map(|spec| &spec.limits).filter_map(LimitRule::of).collect();
-        self.0.insert((range.namespace().unwrap_or_default(), range.name_any()), rules);
-    }
-
-    pub fn remove(&mut self, range: &LimitRange) {
-        self.0.remove(&(range.namespace().unwrap_or_default(), range.name_any()));
-    }
-
-    pub fn of(&self, namespace: &str) -> Vec<LimitRule> {
-        let ranges =
-            self.0.range((namespace.to_owned(), String::new())..).take_while(|((it, _), _)| it == namespace);
-        ranges.flat_map(|(_, rules)| rules).cloned().collect()
-    }
-}
-
 impl LimitRule {
+    pub fn all_of(range: &LimitRange) -> Vec<Self> {
+        range.spec.iter().flat_map(|spec| &spec.limits).filter_map(Self::of).collect()
+    }
+
     fn of(item: &LimitRangeItem) -> Option<Self> {
         let mut rule = Self { is_for_pod: item.type_ == "Pod", ..Self::default() };
         for resource in Resource::ALL {

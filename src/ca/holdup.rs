@@ -9,24 +9,24 @@ use crate::wellknown::{BUNDLE_CONFIG_MAP, CLUSTER_TRUST_BUNDLE};
 /// Something that must have the new root before its signer's time is set.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Holdup {
-    /// That of a namespace.
+    /// The bundle in this namespace.
     TrustBundle(String),
     ClusterTrustBundle,
-    /// With the kind and the name of its object.
+    /// The kind and the name of an object that has a `caBundle`.
     CaBundle(String),
-    /// Our own, which hold the serving CA.
+    /// Our own configurations, which hold the serving CA.
     WebhookConfigurations,
 }
 
 /// An app that never reloads keeps what is in this Secret today until the certificate expires.
 pub struct LastingSecret {
-    /// With its namespace.
+    /// The Secret's namespace and name.
     pub name: String,
     pub until: Timestamp,
 }
 
 impl Holdup {
-    /// For the metric.
+    /// The value of the metric's label.
     pub fn label(&self) -> &'static str {
         match self {
             Self::TrustBundle(_) => "trust_bundle",

@@ -52,14 +52,14 @@ pub struct Error(#[from] p12_keystore::error::Error);
 pub type Files<'a> = Vec<(&'a str, Vec<u8>)>;
 
 impl Layout {
-    /// The names that [`Self::key_files`] gives.
+    /// The names of the files that [`Self::key_files`] returns.
     pub fn key_file_names(&self) -> impl Iterator<Item = &str> {
         let further = [(Format::CombinedPem, COMBINED), (Format::Pkcs12, KEY_STORE)];
         let further = further.into_iter().filter(|(format, _)| self.has(*format)).map(|(_, name)| name);
         [self.cert_file.as_str(), &self.key_file].into_iter().chain(further)
     }
 
-    /// The names that [`Self::trust_files`] gives.
+    /// The names of the files that [`Self::trust_files`] returns.
     pub fn trust_file_names(&self) -> impl Iterator<Item = &str> {
         let (pkcs12, public) = (self.has(Format::Pkcs12), self.has(Format::PublicRoots));
         let further = [(pkcs12, TRUST_STORE), (public, PUBLIC_ROOTS), (pkcs12 && public, PUBLIC_TRUST_STORE)];
@@ -89,7 +89,7 @@ impl Layout {
         self.trust_file_names().map(|name| Ok((name, contents(name)?))).collect()
     }
 
-    /// Changes whenever the same key and roots would give other files. A PKCS#12 store is salted, so its
+    /// A hash that changes whenever the same key and roots would give other files. A PKCS#12 store is salted, so its
     /// bytes can't be compared.
     pub fn checksum(&self) -> String {
         let mut parts: Vec<_> =

@@ -2,7 +2,7 @@
 
 use std::{convert::Infallible, time::Duration};
 
-/// The allocator does this by itself only while a thread allocates, and only for that thread.
+/// Releases freed memory. The allocator does that by itself only while a thread allocates, and only for that thread.
 pub fn release() {
     mimalloc::collect(true);
 }

@@ -1,4 +1,4 @@
-//! Users' text inside our messages.
+//! Shortens users' text for use in our messages.
 
 use std::fmt::{self, Display};
 
@@ -11,12 +11,12 @@ pub fn cut(text: &str, limit: usize) -> impl Display {
     })
 }
 
-/// A value that a message quotes.
+/// Shortens a value that a message quotes.
 pub fn quote(text: &str) -> impl Display {
     cut(text, 120)
 }
 
-/// A whole message, for wherever its parts can't be cut one by one.
+/// Shortens a whole message, for cases where its parts can't be shortened one by one.
 pub fn message(text: &impl ToString) -> String {
     cut(&text.to_string(), 4000).to_string()
 }

@@ -5,13 +5,13 @@ pub const ENABLED_LABEL: (&str, &str) = ("autocert.step.sm", "enabled");
 /// Selects the namespaces that carry [`ENABLED_LABEL`].
 pub const ENABLED_SELECTOR: &str = "autocert.step.sm=enabled";
 
-/// On a token Secret, with the value `true`.
+/// A token Secret has this label, with the value `true`.
 pub const TOKEN_LABEL: &str = "autocert.step.sm/token";
 /// The key of a token Secret that holds the token.
 pub const TOKEN_KEY: &str = "token";
-/// On a token Secret. The collector reads metadata only, so the expiry has to be there.
+/// The expiry of a token Secret. It is an annotation because the collector reads only metadata.
 pub const TOKEN_EXPIRY_ANNOTATION: &str = "gatehouse.dev/expires-at";
-/// On a pod. It has no UID at admission, so this is what ties its token to it.
+/// This label ties a pod to its token, because a pod has no UID at admission.
 pub const TOKEN_ID_LABEL: &str = "gatehouse.dev/token-id";
 
 /// The trust bundle in each enabled namespace, and in the operator's own.
@@ -19,31 +19,31 @@ pub const BUNDLE_CONFIG_MAP: &str = "gatehouse-ca-bundle";
 pub const BUNDLE_KEY: &str = "ca.crt";
 /// The additional roots, which are trusted but are not the issuer's. [`BUNDLE_KEY`] ends with the same text.
 pub const ADDITIONAL_ROOTS_KEY: &str = "additional.crt";
-/// Beside the roots, the bundle tells running agents where the authority is now.
+/// The key of the bundle that tells running agents where the authority is now.
 pub const AUTHORITY_URL_KEY: &str = "authority-url";
-/// The same, for pods that don't use cluster DNS.
+/// The key with the authority's URL for pods that don't use cluster DNS.
 pub const AUTHORITY_IP_URL_KEY: &str = "authority-ip-url";
-/// Empty unless pods may renew at a step-ca.
+/// The key with step-ca's URL. Its value is empty unless pods may renew at a step-ca.
 pub const STEP_CA_URL_KEY: &str = "step-ca-url";
 pub const PEM_KEYS: [&str; 2] = [BUNDLE_KEY, ADDITIONAL_ROOTS_KEY];
 pub const URL_KEYS: [&str; 3] = [AUTHORITY_URL_KEY, AUTHORITY_IP_URL_KEY, STEP_CA_URL_KEY];
-/// In the agent's enrollment volume: its pod's annotations, as the kubelet keeps them current.
+/// The file in the agent's enrollment volume where the kubelet keeps the pod's current annotations.
 pub const ANNOTATIONS_FILE: &str = "annotations";
-/// On a pod that has a record of its certificate, with the value `true`.
+/// A pod that has a record of its certificate has this label, with the value `true`.
 pub const RECORDED_LABEL: &str = "gatehouse.dev/has-certificate";
 
-/// On a Secret that was made for a Service. Its value says whether a Service still asks for it.
+/// A Secret that was made for a Service has this label. Its value says whether a Service still asks for the Secret.
 pub const SERVICE_SECRET_LABEL: &str = "gatehouse.dev/service-secret";
 pub const RENEWED: &str = "renewed";
 pub const RELEASED: &str = "released";
 
 /// The audience of the projected token, which makes it useless against the API server.
 pub const AUDIENCE: &str = "gatehouse.dev/authority";
-/// Names the pod that presents a one-time token, which saves the authority a list.
+/// This header names the pod that presents a one-time token, so that the authority need not list pods to find it.
 pub const POD_HEADER: &str = "gatehouse-pod";
 
 pub const SIGNER: &str = "gatehouse.dev/workload";
-/// The roots of [`SIGNER`], where the cluster serves that kind.
+/// The ClusterTrustBundle with the roots of [`SIGNER`], if the cluster serves that kind.
 pub const CLUSTER_TRUST_BUNDLE: &str = "gatehouse.dev:workload:roots";
 pub const FIELD_MANAGER: &str = "gatehouse";
 
@@ -92,7 +92,7 @@ impl std::fmt::Display for Installation {
     }
 }
 
-/// How the webhook instructs the agent.
+/// The environment variables through which the webhook configures the agent.
 pub mod env {
     pub const CA_URL: &str = "STEP_CA_URL";
     pub const COMMON_NAME: &str = "COMMON_NAME";

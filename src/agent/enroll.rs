@@ -36,7 +36,7 @@ pub struct Caller<'a> {
 }
 
 impl Caller<'_> {
-    /// Also returns whether step-ca issued the certificate, in which case the operator has no record of it.
+    /// Returns new credentials, and whether step-ca issued them, in which case the operator has no record of them.
     pub async fn enroll(&self, expected: &Expected) -> Result<(Credentials, bool), Error> {
         let key = PrivateKey::generate(self.settings.key_type)?;
         let csr = Csr::nameless(&key)?.to_pem();
@@ -143,7 +143,7 @@ impl Caller<'_> {
         Ok((chain?, roots))
     }
 
-    /// step-ca lists only its own roots, so the bundle supplies the additional ones and those of a change of issuer.
+    /// step-ca lists only its own roots, so the bundle supplies the additional roots and those of an issuer change.
     async fn roots_of(&self, ca: &StepClient) -> Result<Vec<Cert>, Error> {
         let mut roots = ca.roots().await?;
         if self.settings.endpoints().step_ca.as_ref() == Some(&ca.url) {

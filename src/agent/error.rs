@@ -9,7 +9,7 @@ use crate::{config::BaseUrl, files, https::client, pki, text::summarize};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// Each credential was tried.
+    /// Every credential was tried, and none worked.
     #[error("{}", summarize(.0, "; "))]
     Attempts(Vec<FailedAttempt>),
     #[error(transparent)]
@@ -41,12 +41,12 @@ pub struct FailedAttempt {
 }
 
 impl Error {
-    /// Whether it went wrong in the pod, where the operator can't see it.
+    /// Whether the error arose inside the pod, where the operator can't see it.
     pub fn is_local(&self) -> bool {
         matches!(self, Self::Key(_) | Self::Defect(_) | Self::Pkcs12(_) | Self::Write { .. })
     }
 
-    /// When to come back, if the CA is too busy. An outdated address may have been tried after it.
+    /// The delay that a busy CA asked for. Its answer may not be the last, as an outdated address may be tried next.
     pub fn retry_after(&self) -> Option<Duration> {
         match self {
             Self::Attempts(attempts) => attempts.iter().rev().find_map(|it| it.source.retry_after()),

@@ -19,7 +19,7 @@ const GENERATION: &str = "..gen-";
 /// Tells the renewer, and the agent after a restart, what the certificate was fetched for.
 const REQUEST: &str = ".request";
 
-/// Reads the three PEM files, whether or not those of further formats are there.
+/// Reads the three PEM files, whether or not the files of other formats exist.
 pub fn load(dir: &Path, layout: &Layout) -> Result<Credentials, Defect> {
     let key = || PrivateKey::from_pem(&fs::read(dir.join(&layout.key_file)).ok()?).ok();
     let parts = || Some((key()?, certs(dir, &layout.cert_file)?, certs(dir, &layout.roots_file)?));
@@ -32,7 +32,7 @@ pub fn load_complete(dir: &Path, layout: &Layout) -> Result<Credentials, Defect>
     if names.all(|name| dir.join(name).exists()) { load(dir, layout) } else { Err(Defect::Incomplete) }
 }
 
-/// For a pod that has no key. `None` if a file is missing.
+/// Reads the roots of a pod that has no key. Returns `None` if a file is missing.
 pub fn load_roots(dir: &Path, layout: &Layout) -> Option<Vec<Cert>> {
     certs(dir, &layout.roots_file).filter(|_| layout.trust_file_names().all(|name| dir.join(name).exists()))
 }

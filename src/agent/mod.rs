@@ -56,19 +56,19 @@ struct Agent<'a> {
     /// `kubectl describe pod` while the operator can't be reached.
     give_up_at: Option<Timestamp>,
     has_enrolled: bool,
-    /// Since the last certificate.
+    /// The number of failed attempts since the last certificate.
     failures: u32,
     pauses: ExponentialBackoff,
-    /// Between certificates that are due on arrival.
+    /// The pause before the next renewal, while new certificates are already due when they arrive.
     clock_skew_pause: Duration,
-    /// When to see whether the pod's record names the current certificate, and the wait before that.
+    /// When to check that the pod's record names the current certificate, and the delay that leads up to that check.
     record_check: (Timestamp, Duration),
     /// When to tell the app that its files have changed.
     reload_at: Option<Timestamp>,
     reported: Option<(FailureKind, String)>,
 }
 
-/// Gets the first certificate, unless a good one is there.
+/// Gets the first certificate, unless the volume already has a valid one.
 pub async fn bootstrap(settings: &Settings) -> Result<(), Error> {
     if settings.trust_only {
         return trust::first_roots(settings).await;
@@ -80,7 +80,7 @@ pub async fn bootstrap(settings: &Settings) -> Result<(), Error> {
     Ok(())
 }
 
-/// Keeps the certificate right for as long as the pod lives. SIGHUP forces a renewal.
+/// Keeps the certificate valid and current for as long as the pod lives. SIGHUP forces a renewal.
 pub async fn renew(settings: &Settings, mut hangups: Signal) -> Result<(), Error> {
     if settings.trust_only {
         return trust::follow(settings).await;
@@ -105,7 +105,7 @@ pub async fn renew(settings: &Settings, mut hangups: Signal) -> Result<(), Error
 impl<'a> Agent<'a> {
     fn new(settings: &'a Settings) -> Self {
         let (now, current) = (Timestamp::now(), files::load(&settings.dir, &settings.layout).ok());
-        // An agent that has exited over an expired certificate holds on now: a crash loop would only delay the recovery.
+        // If the certificate has already expired, the agent never gives up: a crash loop would only delay the recovery.
         let give_up_at = match &current {
             Some(current) => Some(current.leaf.not_after).filter(|expiry| *expiry > now),
             None => Some(now + settings.patience),
@@ -153,7 +153,7 @@ impl<'a> Agent<'a> {
         let (settings, expected) = (self.settings, self.settings.expected());
         let mut files = files::load_complete(&settings.dir, &settings.layout);
         if let Ok(files) = &mut files {
-            // autocert's bootstrapper doesn't note the request, so it counts as the one that we first saw.
+            // autocert's bootstrapper doesn't record the request, so we assume the first request that we saw.
             let known = self.current.as_ref().and_then(|current| current.request.clone());
             files.request = files.request.take().or(known).or_else(|| expected.request.clone());
             self.current = Some(files.clone());
@@ -186,9 +186,9 @@ impl<'a> Agent<'a> {
         Ok(())
     }
 
-    /// Waits for the next attempt, or gives the error back if there should be none.
+    /// Waits for the next attempt, or returns the error if the agent should give up.
     async fn recover_from(&mut self, error: Error, reason: &Reason) -> Result<(), Error> {
-        // The kubelet may end the container before we do, when the hook that waits gives up.
+        // The kubelet may kill the container before we exit, when the `postStart` hook times out.
         set_termination_message(&format!("can't get a certificate: {error}"));
         self.failures += 1;
         if error.is_local() {
@@ -205,7 +205,7 @@ impl<'a> Agent<'a> {
             return Err(error);
         }
         let pause = match error.retry_after() {
-            // The header counts in whole seconds, so many agents are given the same one.
+            // `Retry-After` counts in whole seconds, so many agents get the same delay. Jitter spreads them out.
             Some(asked) => {
                 let expires = self.current.as_ref().map(|it| it.leaf.not_after);
                 plan::busy_pause(asked, reason, expires, Timestamp::now())
@@ -238,7 +238,7 @@ impl<'a> Agent<'a> {
         Ok(())
     }
 
-    /// Keeps trying: until it works, the app goes on with a certificate that will expire.
+    /// Tells the app to reload. A failure is retried, or the app would keep a certificate that will expire.
     async fn reload(&mut self) {
         let is_due = self.reload_at.take_if(|at| *at <= Timestamp::now()).is_some();
         let Some(current) = self.current.as_ref().filter(|_| is_due) else { return };
@@ -252,7 +252,7 @@ impl<'a> Agent<'a> {
         }
     }
 
-    /// The operator writes the record once, and step-ca never does.
+    /// Reports the certificate if the pod's record lacks it. The operator writes the record once; step-ca never does.
     async fn check_record(&mut self) {
         let ((at, wait), now) = (self.record_check, Timestamp::now());
         if now < at {
@@ -297,7 +297,7 @@ fn pauses() -> ExponentialBackoff {
     backoff.with_jitter().without_max_times().build()
 }
 
-/// Outside a pod there is no such file, and none is made.
+/// Outside a pod the termination log doesn't exist, and this doesn't create it.
 fn set_termination_message(message: &str) {
     if let Ok(mut file) = std::fs::File::options().write(true).truncate(true).open("/dev/termination-log") {
         drop(file.write_all(message.as_bytes()));

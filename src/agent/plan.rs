@@ -13,7 +13,7 @@ const ROOTS_RECHECK: Duration = Duration::from_mins(1);
 pub struct Observed {
     pub files: Result<Credentials, Defect>,
     pub expected: Expected,
-    /// Empty until the namespace has its bundle and the kubelet has noticed.
+    /// The trust bundle. It is empty until the namespace has one and the kubelet has noticed.
     pub bundle: Vec<Cert>,
     pub now: Timestamp,
 }
@@ -21,14 +21,14 @@ pub struct Observed {
 /// State that the agent keeps from one round to the next.
 #[derive(Default)]
 pub struct Memory {
-    /// From 0 to 1. It spreads out the renewals of pods that started together.
+    /// A random number from 0 to 1, which spreads out the renewals of pods that started together.
     pub jitter: f64,
     pub got_sighup: bool,
     roots_asked: Option<RootsAsked>,
 }
 
 struct RootsAsked {
-    /// The bundle at that time, and the CA's answer.
+    /// The trust bundle at the time that the CA was asked.
     bundle: Vec<Cert>,
     answer: Option<Vec<Cert>>,
     again_at: Timestamp,
@@ -55,7 +55,7 @@ pub enum Reason {
 }
 
 impl Memory {
-    /// `now` is after the call, which can take longer than the pause.
+    /// `now` must be the time after the call to the CA, because that call can take longer than the pause.
     pub fn asked_for_roots(&mut self, seen: &Observed, answer: Option<Vec<Cert>>, now: Timestamp) {
         let pause = if answer.is_some() { ROOTS_RECHECK } else { Duration::from_secs(4) };
         self.roots_asked = Some(RootsAsked { bundle: seen.bundle.clone(), answer, again_at: now + pause });
@@ -113,7 +113,7 @@ mod tests {
         Wipe,
         ForeignKey,
         ForeignRoots,
-        /// As `gatehouse ca init` or a change of issuer does. The bundle follows only with `SyncBundle`.
+        /// Replaces the CA, like `gatehouse ca init` or a change of issuer. The bundle follows only on `SyncBundle`.
         ReplaceCa,
         PublishNextRoot,
         SyncBundle,
@@ -284,7 +284,7 @@ mod tests {
                 prop_assert!(enrollments <= 2, "it keeps enrolling");
             }
 
-            // Stated without `Credentials::check`, which is under test.
+            // These assertions avoid `Credentials::check`, which is under test.
             let (files, expected) = (world.seen.files.unwrap(), world.seen.expected);
             prop_assert!(files.leaf.certifies(&files.key) && files.leaf.is_signed_by(&world.ca.cert));
             prop_assert!(files.leaf.not_after > world.seen.now + 7 * HOUR);

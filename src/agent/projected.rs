@@ -17,7 +17,7 @@ use crate::{
 
 /// Where to ask for a certificate.
 pub struct Endpoints {
-    /// The operator's URL from the trust bundle, then the one that it had when the pod was created.
+    /// The operator's URL from the trust bundle, followed by the URL that it had when the pod was created.
     pub authorities: Vec<BaseUrl>,
     /// If set, the one-time token and the current certificate go to step-ca instead of the operator.
     pub step_ca: Option<BaseUrl>,

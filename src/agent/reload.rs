@@ -81,7 +81,7 @@ fn signal(name: &str, signal: Signal) -> Result<(), Error> {
     }
 }
 
-/// The kernel's name for a process stops at 15 bytes, so its first argument counts as well.
+/// Returns the parent of `pid`, if it has that name. The kernel cuts names at 15 bytes, so `argv[0]` counts too.
 fn parent_if_named(pid: i32, name: &str) -> Option<i32> {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
     let field = |key: &str| status.lines().find_map(|line| line.strip_prefix(key)).map(str::trim);

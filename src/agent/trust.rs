@@ -7,7 +7,7 @@ use tracing::{info, warn};
 use super::{Caller, Error, POLL_INTERVAL, Settings, files, reload};
 use crate::pki::Cert;
 
-/// In a new namespace, the kubelet can take a minute to notice the bundle, so then the operator is asked.
+/// Writes the first roots. In a new namespace the bundle can take a minute to appear, so the operator is the fallback.
 pub async fn first_roots(settings: &Settings) -> Result<(), Error> {
     if files::load_roots(&settings.dir, &settings.layout).is_some() {
         return Ok(());

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{config::BaseUrl, files::Layout, https::client::Client};
 
-/// As a hook or a probe, it keeps the app from starting on files that are missing or left from an earlier sandbox.
+/// Runs as a hook or a probe, so that the app doesn't start on files that are missing or from an earlier sandbox.
 /// `expected` is `None` for a pod that has the roots alone.
 pub async fn for_files(
     dir: &Path,

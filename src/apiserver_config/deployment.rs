@@ -17,7 +17,7 @@ const REFERENCE_PREFIX: &str = "reference.resources.gardener.cloud/";
 const CONFIG_VOLUME: &str = "admission-config";
 const KUBECONFIG_VOLUME: &str = "admission-kubeconfigs";
 
-/// With no `container`, it is the one named `kube-apiserver`, or else the only one.
+/// Edits `container`, which defaults to the one named `kube-apiserver`, or else to the pod's only container.
 pub fn inject(
     document: &mut Value,
     container: Option<&str>,

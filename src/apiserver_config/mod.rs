@@ -1,4 +1,4 @@
-//! From a list of admission plugins to the files, objects and flags that an API server needs.
+//! Turns a list of admission plugins into the files, objects and flags that an API server needs.
 
 mod deployment;
 mod error;
@@ -53,7 +53,7 @@ pub struct Generated {
     flags: AdmissionFlags,
 }
 
-/// The config file, the enabled plugins and the disabled ones.
+/// The flags for the config file, the enabled plugins and the disabled plugins, each with its values.
 type AdmissionFlags = [(&'static str, Vec<String>); 3];
 
 impl Folders {

@@ -56,7 +56,7 @@ impl Objects {
 }
 
 impl ObjectName<'_> {
-    /// Whether `other` is the same name, but for the hash.
+    /// Whether `other` is the same name, apart from the hash.
     pub fn has_version(self, other: &str) -> bool {
         let [ours, theirs] = [self.name, other].map(|name| name.rsplit_once('-').map(|(stem, _)| stem));
         ours == theirs

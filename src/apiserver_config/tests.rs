@@ -103,7 +103,7 @@ fn injects_into_the_right_container_once() {
     assert!(error.to_string().contains("choose from tunnel, kube-apiserver"), "{error}");
 }
 
-/// The API server after a run for each of `inputs`.
+/// The API server's Deployment, after one injection for each of `inputs`.
 fn injected(command: &str, inputs: &[&str]) -> Result<Value, Error> {
     let container = json!({"name": "api", "command": command.split(' ').collect::<Value>()});
     let mut deployment =

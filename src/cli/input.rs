@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::config::{self, Config};
 
-/// Far more than the manifests of any one application.
+/// This limit is far more than the manifests of any one application need.
 pub const MAX_MANIFESTS: usize = 32 << 20;
 
 /// Reads a file, or standard input for `-`, and gives it to `parse`. An error names the file.

@@ -1,4 +1,4 @@
-//! The trust bundles. A team can write its own, so that one says only what the team's pods trust. The copy in the
+//! The trust bundles. A team can edit its namespace's bundle, so that says only what its pods trust. The copy in the
 //! operator's namespace is the record of what was published.
 
 use std::{
@@ -35,12 +35,12 @@ impl Bundle {
         self.0.get(key).map_or("", String::as_str)
     }
 
-    /// All that pods are told to trust.
+    /// All the roots that pods are told to trust.
     pub fn roots(&self) -> Vec<Cert> {
         certs(self.entry(BUNDLE_KEY))
     }
 
-    /// The issuer's.
+    /// The issuer's roots, without the additional ones.
     pub fn own_roots(&self) -> Vec<Cert> {
         let all = self.entry(BUNDLE_KEY);
         certs(all.strip_suffix(self.entry(ADDITIONAL_ROOTS_KEY)).unwrap_or(all))
@@ -50,7 +50,7 @@ impl Bundle {
         certs(self.entry(ADDITIONAL_ROOTS_KEY))
     }
 
-    /// The same as [`checksum`] gives for a ConfigMap with these entries.
+    /// Returns the same value as [`checksum`] does for a ConfigMap with these entries.
     pub fn checksum(&self) -> String {
         let mut entries = self.0.clone();
         for (_, text) in entries.iter_mut().filter(|(key, _)| PEM_KEYS.contains(&key.as_str())) {
@@ -60,7 +60,7 @@ impl Bundle {
     }
 }
 
-/// Of a bundle that was read through [`fields::BUNDLE_DIGESTS`].
+/// The checksum of a bundle that was read through [`fields::BUNDLE_DIGESTS`].
 pub fn checksum(bundle: &ConfigMap) -> String {
     sha256_hex(serde_json::json!(bundle.data).to_string().as_bytes())
 }
@@ -70,7 +70,7 @@ pub fn selector() -> String {
     format!("metadata.name={BUNDLE_CONFIG_MAP}")
 }
 
-/// Those of `namespaces` whose bundle does not have exactly these roots. With no roots, those that have no bundle.
+/// Returns the `namespaces` whose bundle doesn't have exactly `roots`, or, if `roots` is empty, that have no bundle.
 pub async fn lacking(client: &Client, namespaces: &[String], roots: &[Cert]) -> Result<Vec<String>> {
     let (mut lacking, wanted) = (BTreeSet::from_iter(namespaces), digest(&Cert::bundle(roots)));
     let mut bundles = pin!(all(client));
@@ -82,7 +82,7 @@ pub async fn lacking(client: &Client, namespaces: &[String], roots: &[Cert]) -> 
     Ok(lacking.into_iter().cloned().collect())
 }
 
-/// A namespace whose pods may trust an earlier CA. Only one that the admin has enabled counts, or the operator's own.
+/// Finds a namespace whose pods may trust an earlier CA. Only enabled namespaces and the operator's own count.
 pub async fn any_holder(client: &Client, own_namespace: &str) -> Result<Option<String>> {
     let enabled = namespaces::enabled(client).await?;
     let holders = all(client).try_filter_map(|bundle| ready(Ok(bundle.metadata.namespace)));

@@ -18,12 +18,12 @@ use crate::{
 
 const GROUP: &str = "certificates.k8s.io";
 
-/// Each at the version that the API server prefers.
+/// The kinds that the cluster serves, each at the version that the API server prefers.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct CertificateApis {
     pub requests: Option<ApiResource>,
     pub trust_bundles: Option<ApiResource>,
-    /// Whether some kubelet speaks another version, as during an upgrade. Only `enrollment: auto` looks.
+    /// Whether some kubelet speaks another version, as during an upgrade. Only `enrollment: auto` checks this.
     pub has_other_kubelets: bool,
 }
 
@@ -72,7 +72,7 @@ pub fn trust_anchors(roots: &[Cert]) -> impl Iterator<Item = String> {
     roots.iter().filter(|root| root.is_ca()).map(Cert::to_pem)
 }
 
-/// From the table that kubectl prints, which is a hundredth of the size of the nodes.
+/// Reads the versions from the table that kubectl prints, which is a hundredth of the size of the Node objects.
 async fn kubelet_versions(client: &Client) -> Result<BTreeSet<String>> {
     #[derive(Deserialize)]
     struct Table {
@@ -89,6 +89,6 @@ async fn kubelet_versions(client: &Client) -> Result<BTreeSet<String>> {
     let table: Table = client.request(request.body(Vec::new()).map_err(kube::Error::HttpError)?).await?;
     let versions =
         table.rows.into_iter().flatten().filter_map(|row| row.cells.into_iter().nth(VERSION_COLUMN));
-    // A node that has not reported yet has none.
+    // A node that has not reported yet has no version.
     Ok(versions.filter(|version| !version.is_empty()).collect())
 }

@@ -32,13 +32,13 @@ impl ConfigurationApi {
         self.api.get_opt(&self.name).await?.map(convert).transpose()
     }
 
-    /// By server-side apply, because RBAC can't hold a POST to one name.
+    /// Uses server-side apply, because RBAC can't restrict a POST to one name.
     pub async fn create(&self, configuration: &Configuration) -> Result<()> {
         self.api.patch(&self.name, &PatchParams::apply(FIELD_MANAGER), &Patch::Apply(configuration)).await?;
         Ok(())
     }
 
-    /// By PUT, because an apply would keep the hooks and fields that others have added.
+    /// Uses PUT, because an apply would keep the hooks and fields that others have added.
     pub async fn replace(&self, configuration: &Configuration) -> Result<()> {
         let params = PostParams { field_manager: Some(FIELD_MANAGER.into()), ..PostParams::default() };
         self.api.replace(&self.name, &params, &convert(configuration)?).await?;

@@ -59,7 +59,7 @@ impl FromStr for LoopbackUrl {
     }
 }
 
-/// File permissions, in octal.
+/// Parses file permissions that are written in octal.
 pub fn parse_mode(text: &str) -> Result<u32, InvalidValue> {
     match u32::from_str_radix(text.trim_start_matches("0o"), 8) {
         Ok(mode @ 0o400..=0o777) => Ok(mode),

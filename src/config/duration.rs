@@ -4,7 +4,7 @@ use std::{fmt, time::Duration};
 
 use serde::{Deserialize, Deserializer, de::Error};
 
-/// Longer than any certificate should live, and short enough that date arithmetic can't overflow.
+/// The limit is longer than any certificate should live, and short enough that date arithmetic can't overflow.
 const MAX: Duration = Duration::from_hours(100 * 365 * 24);
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]

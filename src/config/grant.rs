@@ -9,9 +9,9 @@ use crate::pki::Name;
 #[serde(try_from = "String")]
 pub enum Grant {
     Exact(Name),
-    /// `*.example.com`: every DNS name below it, at any depth. Holds `.example.com`.
+    /// `*.example.com` grants every DNS name below that domain, at any depth. The string is `.example.com`.
     Below(String),
-    /// `spiffe://example.org/shop/*`: every URI that starts like it. Holds all but the `*`.
+    /// `spiffe://example.org/shop/*` grants every URI with that prefix. The string is the prefix, without the `*`.
     UriPrefix(String),
     Network(IpNet),
 }

@@ -96,7 +96,6 @@ pub enum Enrollment {
     Auto,
 }
 
-/// The value of `namePolicy`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum NamePolicy {
@@ -176,15 +175,15 @@ impl Config {
         }
     }
 
-    /// On by default only if the CSR signer and the token collector are both on. Together they have the same
+    /// This is on by default only if the CSR signer and the token collector are both on. Together they have the same
     /// permissions on Secrets, so an upgrade grants no new ones. The chart's template
     /// `gatehouse.serviceSecrets` must agree.
     pub fn has_service_secrets(&self) -> bool {
         self.service_secrets.enabled.unwrap_or(self.csr.enabled && self.token_collector.enabled)
     }
 
-    /// Long by default, for apps that never reload. step-ca would refuse such lifetimes, so with it the pods'
-    /// lifetimes apply.
+    /// Service Secrets last long by default, for apps that never reload. step-ca would refuse such lifetimes, so with
+    /// step-ca the pods' lifetimes apply.
     pub fn secret_lifetimes(&self, step_ca_signs: bool) -> Lifetimes {
         let (pods, days) = (self.lifetimes(), |count: u64| Duration::from_hours(24 * count));
         let usual = if step_ca_signs { (pods.default, pods.max) } else { (days(90), days(365)) };

@@ -12,10 +12,10 @@ const DAY: Duration = Duration::from_hours(24);
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct CaConfig {
-    /// The user's own CA, in place of the one that the operator makes.
+    /// The Secret with the user's own CA, which replaces the CA that the operator would generate.
     pub(super) secret_name: Option<String>,
     pub(super) vault: Option<VaultConfig>,
-    /// The intermediate comes by `gatehouse ca import`.
+    /// Whether the intermediate comes from `gatehouse ca import`.
     pub(super) imported: bool,
     #[serde(deserialize_with = "duration::deserialize")]
     pub root_lifetime: Duration,
@@ -199,7 +199,7 @@ impl CsrConfig {
 /// A kind of object with no version: discovery picks one that is served.
 #[derive(Clone, Debug, Deserialize)]
 pub struct GroupResource {
-    /// Empty for the core group.
+    /// The API group, which is empty for the core group.
     #[serde(default)]
     pub group: String,
     pub resource: String,

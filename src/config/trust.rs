@@ -9,14 +9,14 @@ use crate::{
     wellknown::is_object_name,
 };
 
-/// Each is copied into every namespace, twice, and into every Service's Secret.
+/// The number is limited because each root is copied into every namespace, twice, and into every Service's Secret.
 const MAX_ROOTS: usize = 50;
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Trust {
     additional_roots: Vec<String>,
-    /// In the operator's namespace. Each of its entries is PEM text.
+    /// The name of a ConfigMap in the operator's namespace. Each of its entries holds roots as PEM text.
     pub config_map: Option<String>,
 }
 
@@ -43,7 +43,7 @@ pub enum BadConfigMap {
 }
 
 impl Trust {
-    /// The roots of every good entry, and the first problem.
+    /// Returns the roots of every valid entry, and the first problem.
     pub fn read(name: &str, map: Option<ConfigMap>) -> (Vec<Cert>, Option<BadConfigMap>) {
         let Some(map) = map else { return (Vec::new(), Some(BadConfigMap::Missing(name.into()))) };
         // kubectl puts text that is not UTF-8 into `binaryData`.

@@ -19,7 +19,7 @@ pub struct VaultConfig {
     auth_path: String,
     #[serde(default)]
     pub namespace: String,
-    /// PEM. Without it, the server's certificate must be a public one.
+    /// The CA certificates of the Vault server, as PEM. If empty, the server's certificate must be publicly trusted.
     #[serde(default)]
     pub ca_bundle: String,
     /// The audience of the ServiceAccount token that the chart projects for Vault.
@@ -67,7 +67,7 @@ impl VaultConfig {
         parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("/")
     }
 
-    /// The paths end up in URLs and a header.
+    /// The paths are checked because they end up in URLs and in a header.
     pub(super) fn check(&self) -> Result<(), Error> {
         let is_word = |part: &str| {
             !part.is_empty()

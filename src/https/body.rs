@@ -47,7 +47,7 @@ impl SizeClass {
     }
 }
 
-/// Holds its share of the memory until it is dropped.
+/// A request body, which holds its share of the memory until it is dropped.
 pub struct Body<'a> {
     buffer: Buffer,
     length: usize,
@@ -56,7 +56,7 @@ pub struct Body<'a> {
 
 enum Buffer {
     Heap(Vec<u8>),
-    /// The allocator would keep large blocks, and a mapping goes back to the system.
+    /// The buffer for a large body. The allocator would keep large blocks, but a mapping goes back to the system.
     Mapped(MmapMut),
 }
 
@@ -84,12 +84,12 @@ impl Error {
 }
 
 impl Bodies {
-    /// Takes the smallest class first.
+    /// `classes` must be in order of size, smallest first.
     pub fn new(classes: &[SizeClass]) -> Self {
         Self { classes: classes.iter().map(|class| (*class, Budget::new(class.memory))).collect() }
     }
 
-    /// Waits for memory no longer than until `deadline`.
+    /// Reads the body. The wait for memory ends at `deadline`.
     pub async fn read(
         &self,
         request: &HttpRequest,

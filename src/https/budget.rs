@@ -18,7 +18,7 @@ impl Budget {
         self.available.try_acquire_many(amount.try_into().ok()?).ok()
     }
 
-    /// First come, first served.
+    /// Waits until `amount` is available. Waiters are served in the order of their arrival.
     pub async fn take(&self, amount: usize) -> Option<SemaphorePermit<'_>> {
         if let Some(permit) = self.try_take(amount) {
             return Some(permit);

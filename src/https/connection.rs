@@ -26,13 +26,13 @@ use crate::pki::Cert;
 pub const ALLOWANCE: usize = 16 << 10;
 /// How long a client may stall while others wait. A normal one needs only a few round trips.
 pub const GRACE: Duration = Duration::from_millis(500);
-/// For a client that is between requests. Closing a connection just as the API server reuses it
+/// The grace period between requests. Closing a connection just as the API server reuses it
 /// fails that admission, so one that is in regular use is left alone.
 const IDLE_GRACE: Duration = Duration::from_secs(3);
 
 pub struct Connection {
     client_certificate: Option<Cert>,
-    /// For the request that is under way.
+    /// The bytes that have been read for the current request.
     bytes_read: Cell<usize>,
     allowance: Cell<usize>,
     reader: Cell<Option<Waker>>,
@@ -58,7 +58,7 @@ impl Connection {
         }
     }
 
-    /// The handshake has verified it. A connection can outlive it, so expiry is checked again.
+    /// The certificate that the handshake verified. A connection can outlive it, so expiry is checked again.
     pub fn client_certificate(&self) -> Option<&Cert> {
         self.client_certificate.as_ref().filter(|cert| cert.not_after >= Timestamp::now())
     }
@@ -78,7 +78,7 @@ impl Connection {
         }
     }
 
-    /// From `time` on, it is closed if another connection needs its place.
+    /// From `time` on, the connection is closed if another one needs its slot.
     pub fn set_evictable_from(&self, time: Option<Instant>) {
         self.evictable_from.set(time);
     }
@@ -113,7 +113,7 @@ impl Connection {
 pub struct Metered<S> {
     stream: S,
     pub connection: Rc<Connection>,
-    /// Read since the last pause.
+    /// The bytes that have been read since the last pause.
     burst: usize,
 }
 

@@ -40,16 +40,16 @@ use super::{
 };
 use crate::{memory, pki::Cert};
 
-/// Further sockets wait in the kernel's backlog.
+/// Sockets beyond this number wait in the kernel's backlog.
 const MAX_SOCKETS: usize = 16384;
 const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(5);
-/// Longer than Go's 90 s, so that it is the API server that closes an idle connection. A review that it
+/// This is longer than Go's 90 s, so that the API server is the one to close an idle connection. A review that it
 /// sends just as we close one fails, and is not retried.
 const IDLE_DEADLINE: Duration = Duration::from_mins(2);
 
 type Stream = Metered<Either<Box<TlsStream<TcpStream>>, TcpStream>>;
 
-/// Where the process is in its life, for probes and listeners.
+/// The lifecycle phase of the process, which probes and listeners read.
 #[derive(Clone, Debug, Default)]
 pub struct Lifecycle(Arc<AtomicU8>);
 
@@ -72,7 +72,7 @@ impl Lifecycle {
 pub struct Listener {
     pub socket: TcpListener,
     pub tls: Option<Arc<ServerTls>>,
-    /// Connections that are served at once. Each can take about 80 KiB.
+    /// How many connections are served at once. Each can take about 80 KiB.
     pub slots: usize,
     pub lifecycle: Lifecycle,
 }
@@ -137,7 +137,7 @@ impl Listener {
     }
 }
 
-/// `None` for a connection that failed or was dropped, which anyone can cause.
+/// Serves one connection. Returns `None`, not an error, if it failed or was dropped, since anyone can cause that.
 async fn admit(
     socket: TcpStream,
     http: &impl Service<(Stream, Option<SocketAddr>)>,
@@ -146,7 +146,7 @@ async fn admit(
 ) -> Option<()> {
     timeout(HANDSHAKE_DEADLINE, socket.readable()).await.ok()?.ok()?;
     let _slot = slots.take(1).await?;
-    // Boxed, so that a socket that is still waiting does not hold this much memory.
+    // The future is boxed, so that a socket that is still waiting for a slot does not hold this much memory.
     Box::pin(async {
         socket.set_nodelay(true).ok()?;
         let peer = socket.peer_addr().ok();

@@ -17,7 +17,7 @@ pub struct SignRequest {
     pub not_before: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub not_after: Option<String>,
-    /// For the template of a step-ca provisioner. Ours takes nothing from it.
+    /// Data for the template of a step-ca provisioner. Our authority ignores it.
     #[serde(skip_serializing_if = "Option::is_none", skip_deserializing)]
     pub template_data: Option<serde_json::Value>,
 }
@@ -26,7 +26,7 @@ pub struct SignRequest {
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Report {
-    /// The chain that the agent has, if the record may name another.
+    /// The agent's current chain, which it sends when the pod's record may name another certificate.
     Certificate(String),
     Failure {
         trouble: FailureKind,
@@ -72,7 +72,7 @@ pub struct StepClient {
 }
 
 impl StepClient {
-    /// How a client with no trust yet gets some: the hash vouches for the answer.
+    /// Fetches a root for a client that trusts none yet. The fingerprint vouches for the answer.
     pub async fn root_by_fingerprint(url: &BaseUrl, fingerprint: &str) -> Result<Cert, Error> {
         let fingerprint: String =
             fingerprint.to_ascii_lowercase().chars().filter(char::is_ascii_hexdigit).collect();

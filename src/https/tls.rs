@@ -17,8 +17,8 @@ use rustls::{
 use super::{PROVIDER, root_store, verify_handshake_signatures};
 use crate::pki::{Cert, Name, PrivateKey};
 
-/// Until it has a certificate, every handshake fails. Until it trusts a CA, it asks for no client
-/// certificate.
+/// A listener's TLS state. Until it has a certificate, every handshake fails. Until it trusts a CA, it asks for no
+/// client certificate.
 #[derive(Debug, Default)]
 pub struct ServerTls {
     identity: RwLock<Option<Arc<CertifiedKey>>>,

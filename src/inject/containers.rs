@@ -23,7 +23,7 @@ enum Role {
     Bootstrapper,
     /// A native sidecar behind a bootstrapper. Being native, it lets a Job finish.
     Renewer,
-    /// A native sidecar that does both, and holds the app back until the files exist.
+    /// A native sidecar that both gets and renews the certificate, and holds the app back until the files exist.
     Both,
 }
 
@@ -54,7 +54,7 @@ fn container(role: Role, injection: &Injection<'_>, volumes: &Volumes) -> Contai
     let mut variables = autocert_env(role, template, injection);
     if !template.is_autocert {
         mounts.push(read_only(&volumes.enrollment, ENROLLMENT_DIR));
-        // Keeps out the pod's API token. The agent has no use for it, and the API server, having
+        // This mount keeps out the pod's API token. The agent has no use for it, and the API server, having
         // added it, would call the webhook a second time.
         if mounts.iter().all(|mount| mount.mount_path != SERVICE_ACCOUNT_DIR) {
             mounts.push(read_only(&volumes.enrollment, SERVICE_ACCOUNT_DIR));
@@ -68,7 +68,7 @@ fn container(role: Role, injection: &Injection<'_>, volumes: &Volumes) -> Contai
         context.run_as_user = agent_user(template.user(), pod, options);
         context.run_as_group = options.owner.and_then(|owner| owner.group).or(context.run_as_group);
         context.run_as_non_root = Some(context.run_as_user != Some(0));
-        // Without it, root can signal only root, and the app's image may have another user.
+        // Without `CAP_KILL`, root can signal only root, and the app's image may have another user.
         if context.run_as_user == Some(0) && role != Role::Bootstrapper && options.reload_process.is_some() {
             context.capabilities.get_or_insert_default().add.get_or_insert_default().push("KILL".into());
         }
@@ -139,7 +139,7 @@ fn autocert_env(role: Role, template: &Template, injection: &Injection<'_>) -> V
         ]);
     }
     if let (Role::Bootstrapper, Some(token)) = (role, injection.inputs.token) {
-        // Optional, because a container that requires a deleted Secret never starts again.
+        // The Secret is optional, because a container that requires a deleted Secret never starts again.
         let selector =
             SecretKeySelector { name: token.secret.clone(), key: TOKEN_KEY.into(), optional: Some(true) };
         variables.push(sourced(
@@ -155,7 +155,7 @@ fn agent_env(role: Role, template: &Template, injection: &Injection<'_>) -> impl
     let is_first = role != Role::Renewer;
     let (authority, dir) = (injection.authority_url().as_str(), template.mount.mount_path.as_str());
     let formats: Vec<_> = options.files.formats.iter().map(word).collect();
-    // A failed init container ends such a pod for good, so it should outwait an outage.
+    // With `restartPolicy: Never`, a failed init container fails the pod for good, so it should outwait an outage.
     let one_chance = role == Role::Bootstrapper && pod.spec.restart_policy.as_deref() == Some("Never");
     let reloads = role != Role::Bootstrapper;
     [

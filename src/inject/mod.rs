@@ -1,4 +1,4 @@
-//! From a decision to the patch that gives the pod its certificate.
+//! Turns a decision into the patch that gives the pod its certificate.
 //!
 //! ```text
 //! workload::Decision + (the caller mints a token) ─ templates ─▶ containers, volumes, mounts ─▶ patch
@@ -49,23 +49,22 @@ pub struct Injector {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct AuthorityUrls {
     pub by_name: BaseUrl,
-    /// For pods that don't use cluster DNS.
+    /// The URL with an IP address, for pods that don't use cluster DNS.
     pub by_address: Option<BaseUrl>,
 }
 
-/// One pod's injection.
 struct Injection<'a> {
     injector: &'a Injector,
     decision: &'a Decision<'a>,
     inputs: &'a BootstrapInputs<'a>,
 }
 
-/// What only the caller can supply.
+/// The inputs to an injection that only the caller can supply.
 pub struct BootstrapInputs<'a> {
     pub authority: &'a AuthorityUrls,
-    /// Set while a step-ca signs.
+    /// The URL of step-ca, if it is the issuer.
     pub step_ca: Option<&'a BaseUrl>,
-    /// Empty where it is not known.
+    /// The root certificate's fingerprint, or an empty string if it is not known.
     pub fingerprint: &'a str,
     pub token: Option<&'a TokenRef>,
 }
@@ -288,7 +287,7 @@ impl Injection<'_> {
 }
 
 impl TokenRef {
-    /// Made from the review's uid, so that a dry run shows the very patch that it would have got.
+    /// The ID comes from the review's UID, so that a dry run shows the same patch that a real request would get.
     pub fn new(subject: &Subject, review_uid: &str) -> Self {
         let id = format!("{:.32}", sha256_hex(review_uid.as_bytes()));
         let words: Vec<_> = subject
@@ -301,7 +300,7 @@ impl TokenRef {
     }
 }
 
-/// `base`, or `base-2` and so on when the pod has taken the name.
+/// Returns `base`, or `base-2` and so on if the pod already uses that name.
 fn unique(base: &str, is_taken: impl Fn(&str) -> bool) -> String {
     let mut name = base.to_owned();
     let mut number = 1;

@@ -5,7 +5,7 @@ use serde::Serialize;
 use crate::{policy::Denial, workload::annotations};
 
 const USUAL_SIZE: usize = 4096;
-/// Each connection to the webhooks can hold a patch that its client never reads.
+/// The size is limited because each connection to the webhooks can hold a patch that its client never reads.
 pub const MAX_SIZE: usize = 80 << 10;
 
 #[derive(Debug, Default)]
@@ -36,7 +36,7 @@ impl Patch {
         self.json.push(if self.json.is_empty() { b'[' } else { b',' });
         serde_json::to_writer(&mut self.json, operation)
             .map_err(|error| Denial::undecided(error.to_string()))?;
-        // Checked at each step, because one long value can be repeated for every container.
+        // The size is checked at each step, because one long value can be repeated for every container.
         if self.json.len() >= MAX_SIZE {
             return Err(Denial::invalid(format!(
                 "Gatehouse would add too much to this pod, as the limit is {} KiB; shorten the pod's Gatehouse \
@@ -73,7 +73,7 @@ impl Patch {
         }
     }
 
-    /// `None` if there is nothing to change.
+    /// Returns the patch as JSON, or `None` if there is nothing to change.
     pub fn finish(mut self) -> Option<Vec<u8>> {
         (!self.json.is_empty()).then(|| {
             self.json.push(b']');

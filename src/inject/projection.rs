@@ -1,4 +1,4 @@
-//! The volume that the kubelet fills by itself: with the roots, and with a key of its own making and our certificate.
+//! The volume that the kubelet fills by itself with the roots, a key that it generates, and our certificate.
 
 use serde_json::{Value, json};
 
@@ -9,7 +9,7 @@ use crate::{
     workload::pod::{Options, Projection},
 };
 
-/// As JSON, since the types of the oldest Kubernetes that we build for have no `podCertificate`.
+/// Builds the volume as JSON, since the types of the oldest Kubernetes that we build for have no `podCertificate`.
 pub fn volume(name: &str, request: Option<Projection>, options: &Options<'_>) -> Value {
     // Projecting the ClusterTrustBundle would take two more feature gates.
     let roots =

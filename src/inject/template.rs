@@ -22,10 +22,10 @@ pub struct AgentImage {
 
 #[derive(Debug)]
 pub struct Template {
-    /// Complete but for the mount of the certificate volume, whose name depends on the pod.
+    /// The container, which lacks only the mount of the certificate volume, as that volume's name depends on the pod.
     pub container: Container,
     pub mount: VolumeMount,
-    /// It runs one of autocert's images, which gets autocert's env and nothing else from us.
+    /// Whether the container runs one of autocert's images, which gets autocert's env and nothing else from us.
     pub is_autocert: bool,
 }
 
@@ -74,7 +74,7 @@ fn runs_autocert(container: &Container) -> bool {
         && ["autocert-bootstrapper", "autocert-renewer"].into_iter().any(is_named)
 }
 
-/// Finds at start what would otherwise break every annotated pod.
+/// Rejects, at startup, templates that would otherwise break every annotated pod.
 pub fn check(bootstrapper: &Template, renewer: &Template, volume: &Volume) -> Result<(), Error> {
     let (first, second) = (&bootstrapper.container, &renewer.container);
     for (key, name) in [
@@ -110,7 +110,7 @@ pub fn check(bootstrapper: &Template, renewer: &Template, volume: &Volume) -> Re
 
 pub fn certs_volume(configured: Option<&Volume>) -> Volume {
     let mut volume = configured.cloned().unwrap_or_default();
-    // With no source of its own it is in memory, so that keys never reach the node's disk.
+    // A volume with no configured source is kept in memory, so that keys never reach the node's disk.
     if volume == (Volume { name: volume.name.clone(), ..Volume::default() }) {
         volume.empty_dir =
             Some(EmptyDirVolumeSource { medium: Some("Memory".into()), ..EmptyDirVolumeSource::default() });
@@ -121,7 +121,7 @@ pub fn certs_volume(configured: Option<&Volume>) -> Volume {
     volume
 }
 
-/// The credential and the trust with which a pod can always enroll again, and the annotations that say when it should.
+/// Projects the token and the bundle with which a pod can always enroll again, and the annotations that say when to.
 pub fn enrollment_volume(name: String) -> Volume {
     let token = ServiceAccountTokenProjection {
         audience: Some(AUDIENCE.into()),
@@ -151,7 +151,7 @@ pub fn enrollment_volume(name: String) -> Volume {
     }
 }
 
-/// What Pod Security `restricted` asks for, wherever the template is silent.
+/// Applies the Pod Security `restricted` settings, wherever the template sets none of its own.
 fn restrict(context: &mut SecurityContext) {
     context.allow_privilege_escalation.get_or_insert(context.privileged == Some(true));
     context.read_only_root_filesystem.get_or_insert(true);

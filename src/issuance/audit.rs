@@ -14,24 +14,24 @@ use crate::{
 #[derive(Default)]
 pub struct AuditRecord {
     pub(super) credential: &'static str,
-    /// Its UID is empty if the credential has none and the pod was not found.
+    /// The requesting pod. Its UID is empty if the credential has none and the pod was not found.
     pub pod: Option<PodRef>,
-    /// With its namespace.
+    /// The Service that the certificate is for, with its namespace.
     pub service: Option<String>,
     pub user: Option<String>,
     pub service_account: Option<String>,
     pub source: Option<IpAddr>,
     pub presented_serial: Option<String>,
-    /// Those that were issued, or else those that were asked for, as far as that is known.
+    /// The names that were issued, or else the names that were requested, as far as they are known.
     pub names: Option<String>,
-    /// Of the certificate that the pod's record showed before this request.
+    /// The serial number of the certificate that the pod's record showed before this request.
     pub previous_serial: Option<String>,
-    /// The caller can cause any number of such refusals, as with a credential that was refused before.
+    /// Whether the caller can cause any number of such refusals, as with a credential that was refused before.
     pub(super) is_repeat: bool,
 }
 
 impl AuditRecord {
-    /// The caller is not authenticated, so anyone can cause such records.
+    /// Whether the caller is unauthenticated, in which case anyone can cause such records.
     pub(super) fn is_anonymous(&self) -> bool {
         self.pod.is_none() && self.service.is_none() && self.user.is_none()
     }

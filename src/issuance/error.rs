@@ -8,9 +8,9 @@ use crate::{cluster, issuer, object::narrow};
 #[error("{source}")]
 pub struct Error {
     pub kind: ErrorKind,
-    /// Refusals like this one are arriving faster than honest callers would cause them.
+    /// Whether refusals like this one are arriving faster than honest callers would cause them.
     pub is_in_flood: bool,
-    /// Set if the operator is too busy for any request, whatever its credential.
+    /// How long the caller should wait, if the operator is too busy for any request, whatever its credential.
     pub retry_after: Option<Duration>,
     source: Box<dyn std::error::Error + Send + Sync>,
 }
@@ -18,13 +18,13 @@ pub struct Error {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ErrorKind {
     Malformed,
-    /// The credential is no good. Another one may be.
+    /// The credential is not valid, but another one may be.
     Unauthenticated,
     /// The requester may not have what it asks for, with any credential.
     Forbidden,
-    /// Too much is under way. This is no verdict.
+    /// Too many requests are under way. This request was neither approved nor denied.
     Busy,
-    /// The facts or the signature could not be had. This is no verdict.
+    /// A look-up or the signing has failed. The request was neither approved nor denied.
     Unavailable,
 }
 
@@ -33,13 +33,13 @@ impl Error {
         Self { kind, is_in_flood: false, retry_after: None, source: Box::new(cause) }
     }
 
-    /// The cause, if it is of that type.
+    /// The cause, if it is of type `T`.
     pub fn cause_as<T: std::error::Error + 'static>(&self) -> Option<&T> {
         self.source.downcast_ref()
     }
 
     pub(super) fn in_flood(self, is_in_flood: bool) -> Self {
-        // A caller that is turned away unheard may be honest, and must learn when to come back.
+        // A caller that is turned away unchecked may be honest, and must learn when to retry.
         Self { is_in_flood: is_in_flood && self.retry_after.is_none(), ..self }
     }
 

@@ -11,7 +11,7 @@ use serde::{
 /// Kubernetes' own limit for all of an object's annotations, which it checks only after admission.
 const MAX_KEPT_BYTES: usize = 256 << 10;
 
-/// serde keeps only the text of an error, and each of ours names its limit in these words.
+/// Whether `error` is about a limit. serde keeps only an error's text, and each of ours contains these words.
 pub fn is_past_a_limit(error: &impl fmt::Display) -> bool {
     error.to_string().contains(" limit of ")
 }

@@ -26,7 +26,7 @@ pub struct Amounts {
 
 impl Resource {
     pub const ALL: [Self; 3] = [Self::Cpu, Self::Memory, Self::Storage];
-    /// Those that decide the QoS class.
+    /// The resources that decide a pod's QoS class.
     pub const QOS: [Self; 2] = [Self::Cpu, Self::Memory];
 
     pub fn name(self) -> &'static str {
@@ -68,7 +68,7 @@ impl Amounts {
         }
     }
 
-    /// `None` if there is none.
+    /// Returns `None` if no amount is set.
     pub fn to_quantities(self) -> Option<BTreeMap<String, Quantity>> {
         let entry =
             |resource: Resource| Some((resource.name().into(), Quantity(resource.show(self.get(resource)?))));

@@ -73,7 +73,7 @@ impl Cert {
         Ok(Self::all_from_pem(pem)?.swap_remove(0))
     }
 
-    /// Mozilla's, as of this build.
+    /// Mozilla's root certificates, as of this build.
     pub fn public_roots() -> Vec<Self> {
         webpki_root_certs::TLS_SERVER_ROOT_CERTS.iter().cloned().flat_map(Self::from_der).collect()
     }
@@ -111,7 +111,7 @@ impl Cert {
         self.at_age(2.0 / 3.0)
     }
 
-    /// By now the renewal should have happened, so something is wrong.
+    /// The time by which the renewal should have happened. If it hasn't, something is wrong.
     pub fn overdue_at(&self) -> Timestamp {
         self.at_age(0.75)
     }
@@ -139,7 +139,7 @@ impl Cert {
         PublicKey::from_x509(self.x509()?.public_key())
     }
 
-    /// Leaves out SANs of a type that Gatehouse never issues.
+    /// Returns the common name and the SANs, without SANs of a type that Gatehouse never issues.
     pub fn subject(&self) -> Subject {
         let Ok(x509) = self.x509() else { return Subject::default() };
         let common_name = x509.subject().iter_common_name().find_map(|name| name.as_str().ok());
@@ -150,7 +150,7 @@ impl Cert {
         }
     }
 
-    /// `None` if it has no extended key usage for TLS.
+    /// Returns `None` if the certificate has no extended key usage for TLS.
     pub fn usage(&self) -> Option<Usage> {
         let x509 = self.x509().ok()?;
         let usage = x509.extended_key_usage().ok()??.value;

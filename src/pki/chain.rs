@@ -4,10 +4,10 @@ use yasna::{BERReader, Tag};
 
 use super::{BadCa, Cert, Error, PrivateKey, pem_blocks};
 
-/// More than any real chain, and a bound on the search for one.
+/// This limit is longer than any real chain, and bounds the search for one.
 pub const MAX_CERTS: usize = 32;
 
-/// From PEM, DER or PKCS#7. Some CAs label PKCS#7 as `CERTIFICATE`, so the contents decide.
+/// Reads certificates from PEM, DER or PKCS#7. Some CAs label PKCS#7 as `CERTIFICATE`, so the contents decide.
 pub fn read(bytes: &[u8]) -> Result<Vec<Cert>, Error> {
     let blocks = match pem_blocks(bytes, "") {
         Ok(blocks) => blocks.into_iter().map(pem::Pem::into_contents).collect(),
@@ -38,13 +38,13 @@ fn pkcs7(reader: BERReader<'_, '_>) -> yasna::ASN1Result<Vec<Vec<u8>>> {
     })
 }
 
-/// The chain from the certificate for `key` upward, and the root above it. Of several that fit, the first counts.
+/// Returns the chain from the certificate for `key` upward, and its root. If several certificates fit, the first wins.
 pub fn order(key: &PrivateKey, pool: &[Cert]) -> Result<(Vec<Cert>, Cert), Error> {
     let mut chain = Vec::new();
     let mut top = pool.iter().find(|cert| cert.certifies(key)).ok_or(BadCa::NotRequested)?;
     while !top.is_signed_by(top) {
         chain.push(top.clone());
-        // A root can also come cross-signed, by one that is not there.
+        // Prefer a self-signed parent: a root can also come cross-signed by a CA that is not in the pool.
         let parents = pool.iter().filter(|parent| !chain.contains(parent) && top.is_signed_by(parent));
         let parent = parents.min_by_key(|parent| !parent.is_signed_by(parent));
         top = parent.ok_or_else(|| BadCa::Incomplete(top.subject().common_name))?;

@@ -61,7 +61,7 @@ impl NameConstraints {
                     excluded: subtree.to_string(),
                 });
             }
-            // A type of name that the list does not mention is free.
+            // A type of name that the list does not mention is unconstrained.
             let of_its_type: Vec<_> =
                 permitted.iter().filter(|subtree| subtree.contains(name).is_some()).collect();
             if !of_its_type.is_empty()
@@ -98,9 +98,9 @@ impl Subtree {
         })
     }
 
-    /// `None` for a name of another type.
+    /// Returns `None` if `name` is of a different type than the subtree.
     fn contains(&self, name: &Name) -> Option<bool> {
-        // A leading dot means the subdomains alone.
+        // A pattern with a leading dot matches only subdomains.
         let is_host = |pattern: &str, host: &str| {
             if pattern.starts_with('.') { host.ends_with(pattern) } else { host == pattern }
         };

@@ -24,7 +24,7 @@ pub enum KeyType {
     Ed25519,
 }
 
-/// Cheap to clone, and silent in logs.
+/// A private key that is cheap to clone and never shows in logs.
 #[derive(Clone)]
 pub struct PrivateKey(Arc<(KeyPair, PrivateKeyDer<'static>)>);
 
@@ -78,7 +78,7 @@ impl PrivateKey {
         Ok(PublicKey(rcgen::SubjectPublicKeyInfo::from_der(&self.subject_public_key_info())?))
     }
 
-    /// A symmetric key for `purpose` that every holder of this key arrives at.
+    /// Derives a symmetric key for `purpose`. Every holder of this private key derives the same one.
     pub fn derive(&self, purpose: &str) -> hmac::Tag {
         hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, self.der().secret_der()), purpose.as_bytes())
     }

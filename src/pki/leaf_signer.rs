@@ -6,7 +6,7 @@ use x509_parser::extensions::ParsedExtension;
 
 use super::{Cert, Error, PrivateKey};
 
-/// After the version, the serial number and the algorithm.
+/// The issuer's index in a TBSCertificate, where it follows the version, the serial number and the algorithm.
 const ISSUER_FIELD: usize = 3;
 
 #[derive(Debug)]

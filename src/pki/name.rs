@@ -7,15 +7,15 @@ use x509_parser::extensions::GeneralName;
 
 use crate::text::quote;
 
-/// Public CAs stop at the same number, and such a certificate still fits one TLS record.
+/// Public CAs have the same limit, and a certificate with this many SANs still fits in one TLS record.
 pub const MAX_SANS: usize = 100;
-/// RFC 5280. A longer name is left out of the subject, and must be among the SANs.
+/// RFC 5280 sets this limit. A longer name is left out of the subject, and must be among the SANs.
 pub const MAX_COMMON_NAME: usize = 64;
 const MAX_URI_LEN: usize = 2048;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Name {
-    /// Lower case, with no dot at either end. Only the first label may be `*`.
+    /// A DNS name in lower case, with no dot at either end. Only the first label may be `*`.
     Dns(String),
     Ip(IpAddr),
     Uri(String),
@@ -25,7 +25,7 @@ pub enum Name {
 /// Who a certificate says that its holder is.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Subject {
-    /// As written: servers that authorize by common name compare it exactly.
+    /// The common name as it was written, because servers that authorize by common name compare it exactly.
     pub common_name: String,
     pub sans: Vec<Name>,
 }
@@ -45,7 +45,7 @@ pub enum InvalidName {
 impl FromStr for Name {
     type Err = InvalidName;
 
-    /// An IP address, else a URI, else an email address, else a DNS name.
+    /// Reads `text` as the first type that fits: an IP address, a URI, an email address or a DNS name.
     fn from_str(text: &str) -> Result<Self, InvalidName> {
         if let Ok(ip) = text.trim_matches('.').parse::<IpAddr>() {
             return Ok(Self::Ip(ip.to_canonical()));
@@ -75,7 +75,7 @@ impl fmt::Display for Name {
 }
 
 impl fmt::Display for Subject {
-    /// The common name, then the SANs.
+    /// Writes the common name, then the SANs.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "CN={}", self.common_name)?;
         self.sans.iter().try_for_each(|san| write!(f, ",{san}"))
@@ -99,7 +99,7 @@ impl Subject {
 }
 
 impl Name {
-    /// The most bytes that it takes in a certificate.
+    /// The most bytes that the name takes in a certificate.
     pub fn size(&self) -> usize {
         match self {
             Self::Dns(text) | Self::Uri(text) | Self::Email(text) => text.len(),

@@ -20,13 +20,12 @@ use super::{
 pub struct SigningCa {
     leaf_signer: LeafSigner,
     constraints: NameConstraints,
-    /// The issuing certificate first, then those above it.
+    /// The issuing certificate, followed by the CAs above it.
     chain: Vec<Cert>,
-    /// The root of `chain` first, then any other that is trusted.
+    /// The root of `chain`, followed by any other trusted roots.
     roots: Vec<Cert>,
 }
 
-/// A certificate with its key.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct CaKeyPair {
     pub cert: Cert,
@@ -87,7 +86,7 @@ impl SigningCa {
         &self.roots
     }
 
-    /// When the first certificate on the path to the root expires.
+    /// The earliest expiry among the certificates on the path to the root.
     pub fn not_after(&self) -> Timestamp {
         self.chain.iter().chain(self.roots.first()).map(|cert| cert.not_after).min().unwrap_or(Timestamp::MIN)
     }
@@ -179,7 +178,7 @@ fn params(
             .ok_or(Error::ValidityOutOfRange)
     };
     let mut serial = random::<16>()?;
-    // Positive, and always of the same length.
+    // This makes the serial number positive, and always of the same length.
     serial[0] = serial[0] & 0x7f | 0x40;
 
     let mut params = CertificateParams::default();

@@ -8,10 +8,10 @@ use webpki::{EndEntityCert, KeyUsage};
 
 use super::{Cert, NameConstraints, Usage};
 
-/// webpki builds no longer path. With more to choose from, a crafted chain could keep it searching for a second.
+/// webpki builds no longer path than this. With more intermediates, a crafted chain could keep it busy for a second.
 pub const MAX_INTERMEDIATES: usize = 6;
 
-/// Returns the root that the leaf, which comes first, leads to.
+/// Returns the root that `chain` leads to. The leaf must come first.
 pub fn verify_chain<'a>(
     chain: &[Cert],
     roots: &'a [Cert],

@@ -4,7 +4,7 @@ use k8s_openapi::ByteString;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-/// The few fields that matter, of any of those kinds. A CRD's schema can be megabytes.
+/// The few fields that injection reads from any of those kinds. The rest is skipped: a CRD's schema can be megabytes.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Target {
@@ -62,7 +62,7 @@ pub enum CannotInject {
 }
 
 impl Target {
-    /// A JSON patch, or `None` if every field is right. It fails if the object has changed since it was read.
+    /// A JSON patch, or `None` if every field is current. The patch fails if the object changed after it was read.
     pub fn patch(&self, pem: &str) -> Result<Option<Value>, CannotInject> {
         let hooks =
             self.webhooks.iter().enumerate().map(|(index, hook)| (format!("/webhooks/{index}"), hook));

@@ -57,7 +57,7 @@ impl Denial {
         Self { code: 422, message: message.into() }
     }
 
-    /// A look-up has failed, so the request is denied to be safe.
+    /// The denial for a failed look-up, after which the request is denied to be safe.
     pub fn undecided(message: impl Into<String>) -> Self {
         Self { code: 500, message: message.into() }
     }
@@ -76,7 +76,7 @@ pub fn field<'a>(secret: &'a Secret, key: &str) -> Option<&'a [u8]> {
     secret.data.as_ref()?.get(key).map(|bytes| bytes.0.as_slice())
 }
 
-/// The namespaces that the mutator's selector leaves out, enabled or not.
+/// Whether the mutating webhook's selector leaves `namespace` out, even if it is enabled.
 pub fn is_exempt(namespace: &str, own_namespace: &str) -> bool {
     namespace == own_namespace || namespace == "kube-system"
 }

@@ -10,23 +10,23 @@ use crate::{
 
 #[derive(Clone, Debug)]
 pub struct Policy {
-    /// Those of the CA that is in use.
+    /// The name constraints of the CA that is in use.
     pub constraints: NameConstraints,
     level: NamePolicy,
-    /// `.cluster.local`
+    /// The cluster domain with a leading dot, such as `.cluster.local`.
     domain_suffix: String,
-    /// `spiffe://cluster.local/ns/`
+    /// The start of every pod's SPIFFE ID, such as `spiffe://cluster.local/ns/`.
     spiffe_prefix: String,
     grants: BTreeMap<String, Vec<Grant>>,
     reserved: Vec<Name>,
 }
 
-/// What decides which names are a requester's own.
+/// The facts that decide which names belong to a requester.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct NameContext<'a> {
     pub namespace: &'a str,
     pub service_account: Option<&'a str>,
-    /// Addresses that are the requester's alone.
+    /// The addresses that belong to the requester alone.
     pub addresses: &'a [IpAddr],
 }
 
@@ -83,12 +83,12 @@ impl Policy {
         format!("{}{namespace}/sa/{service_account}", self.spiffe_prefix)
     }
 
-    /// `name`, and the same under the cluster's domain.
+    /// Returns `name`, and `name` with the cluster domain appended.
     pub fn with_cluster_domain(&self, name: &str) -> [String; 2] {
         [name.into(), format!("{name}{}", self.domain_suffix)]
     }
 
-    /// Gives the name back if anyone at all may have it.
+    /// Returns `name` unless it is forbidden to every requester.
     pub fn check_issuable(&self, name: Name) -> Result<Name, ForbiddenName> {
         match self.reserved.iter().find(|reserved| name.covers(reserved)) {
             Some(reserved) if *reserved == name => Err(ForbiddenName::Reserved(name)),
@@ -97,7 +97,7 @@ impl Policy {
         }
     }
 
-    /// Gives the name back if it is allowed.
+    /// Returns `name` if this requester may have it.
     pub fn check(&self, name: Name, context: &NameContext<'_>) -> Result<Name, ForbiddenName> {
         let (name, namespace) = (self.check_issuable(name)?, context.namespace);
         if self.level == NamePolicy::Open || self.is_granted(&name, namespace) {

@@ -32,7 +32,7 @@ pub enum NoKubeletSupport {
     OtherKubelets,
 }
 
-/// `version` is that of the API, if it is served.
+/// `version` is the version of the PodCertificateRequest API, if the cluster serves it.
 pub fn support(version: Option<&str>, issuer_needs_csr: bool) -> Result<(), NoKubeletSupport> {
     match version {
         None => Err(NoKubeletSupport::NotServed),
@@ -42,7 +42,7 @@ pub fn support(version: Option<&str>, issuer_needs_csr: bool) -> Result<(), NoKu
     }
 }
 
-/// The one version of the API that a kubelet speaks, from its own, such as `v1.34.3`.
+/// The one version of the API that a kubelet speaks, given the kubelet's own version, such as `v1.34.3`.
 pub fn version_of_kubelet(kubelet: &str) -> Option<&'static str> {
     match kubelet.split('.').nth(1)?.parse::<u32>().ok()? {
         ..34 => None,
@@ -59,12 +59,12 @@ pub fn must_give_up(version: &str, age: SignedDuration, is_running: bool, is_out
     version == "v1alpha1" && age > SignedDuration::from_mins(12) && !(is_running && is_outage)
 }
 
-/// No leaf outlives its CA, and the API server refuses one that is too short.
+/// Rejects a CA that is about to expire: no leaf outlives its CA, and the API server refuses a leaf that is too short.
 pub fn check_ca(not_after: Option<Timestamp>, now: Timestamp) -> Result<(), NoKubeletSupport> {
     if not_after.is_some_and(|end| end < now + SHORTEST) { Err(NoKubeletSupport::CaExpires) } else { Ok(()) }
 }
 
-/// What a projection must allow for a certificate of that lifetime. `None` if none can.
+/// The `maxExpirationSeconds` that a projection needs for `lifetime`, or `None` if the API can't allow that lifetime.
 pub fn max_expiration_seconds(lifetime: Duration) -> Option<u64> {
     (SHORTEST..=LONGEST.saturating_sub(BACKDATE)).contains(&lifetime).then(|| (lifetime + BACKDATE).as_secs())
 }
@@ -74,7 +74,7 @@ pub fn lifetime(wanted: Duration, max_expiration: Duration) -> Duration {
     wanted.max(SHORTEST).min(max_expiration.saturating_sub(BACKDATE))
 }
 
-/// Early enough that a healthy pod is never reported as overdue.
+/// When the kubelet should start to renew: early enough that a healthy pod is never reported as overdue.
 pub fn refresh_at(leaf: &Cert) -> Timestamp {
     leaf.renewal_due().min(leaf.overdue_at() - REFRESH_DELAY)
 }

@@ -45,7 +45,7 @@ pub async fn check(client: &Client, config: &Config) -> Finding {
     }
 }
 
-/// `None` if the kubelet does not answer.
+/// Whether the node's kubelet can use PodCertificateRequests at `version`, or `None` if it does not answer.
 async fn has_gate(client: &Client, node: &Node, version: &str) -> Result<Option<bool>, Error> {
     let info = node.status.as_ref().and_then(|status| status.node_info.as_ref());
     let spoken = pod_certificate::version_of_kubelet(info.map_or("", |info| &info.kubelet_version));
@@ -69,7 +69,7 @@ async fn has_gate(client: &Client, node: &Node, version: &str) -> Result<Option<
     }))
 }
 
-/// For a pod that has neither a certificate nor a refusal on record. It takes only a namespace admin's rights.
+/// Explains why a pod has neither a certificate nor a refusal on record. This needs only a namespace admin's rights.
 pub async fn explain_wait(client: &Client, namespace: &str, pod: &Pod) -> Finding {
     let Some(node) = &pod.spec.node_name else {
         return Outcome::Failed

@@ -8,7 +8,7 @@ use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use serde_json::Value;
 
 pub struct SigningKey {
-    /// As a token's header names it.
+    /// The algorithm's name for a token's `alg` header, such as `ES256`.
     pub algorithm: String,
     pair: Pair,
 }

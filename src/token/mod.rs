@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::pki::Subject;
 
-/// What the clocks of two replicas may differ by.
+/// How far the clocks of two replicas may differ.
 const SKEW_SECONDS: i64 = 60;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -23,7 +23,7 @@ pub struct Claims {
     pub sub: String,
     pub sans: Vec<String>,
     pub aud: String,
-    /// The fingerprint of the root, with which a step client finds its trust.
+    /// The fingerprint of the root, which a step client uses to bootstrap its trust.
     pub sha: String,
     pub iat: i64,
     pub nbf: i64,
@@ -62,7 +62,7 @@ impl Claims {
     pub fn new(id: &str, subject: &Subject, lifetime: Duration, now: Timestamp) -> Self {
         let iat = now.as_second();
         Self {
-            // step-ca takes no token without one.
+            // step-ca refuses a token that has no subject.
             sub: match (subject.common_name.as_str(), subject.sans.first()) {
                 ("", Some(san)) => san.to_string(),
                 (name, _) => name.into(),
@@ -93,7 +93,7 @@ impl TokenKeys {
     }
 
     pub fn verify(&self, token: &str, now: Timestamp) -> Result<Claims, Error> {
-        // Only the signature: the library would read the clock itself, and skip `nbf`.
+        // The library checks only the signature, because it would read the clock itself, and skip `nbf`.
         let mut validation = Validation::new(Algorithm::HS256);
         validation.validate_exp = false;
         validation.validate_aud = false;

@@ -32,13 +32,13 @@ struct Protected {
 }
 
 impl ProvisionerKey {
-    /// Opens a compact JWE (RFC 7516). Slow on purpose, so call it off the async threads.
+    /// Decrypts a compact JWE (RFC 7516). Key derivation is slow on purpose, so call this off the async threads.
     pub fn decrypt(kid: &str, jwe: &str, password: &[u8]) -> Result<Self, Error> {
         let jwk = serde_json::from_slice(&open(jwe, password)?).map_err(unsupported)?;
         Ok(Self { kid: kid.to_owned(), key: SigningKey::from_jwk(&jwk).ok_or(Error::UnsupportedKey)? })
     }
 
-    /// jsonwebtoken has no ES512.
+    /// Encodes and signs the JWT itself, because jsonwebtoken has no ES512.
     pub fn mint(&self, claims: &Claims) -> Result<SecretString, Error> {
         let encode = |part: Value| BASE64_URL_SAFE_NO_PAD.encode(part.to_string());
         let header = json!({"typ": "JWT", "alg": self.key.algorithm, "kid": self.kid});
@@ -92,7 +92,7 @@ mod tests {
 
     const SECRET: &[u8] = b"the provisioner's key";
 
-    /// With one iteration, so that hundreds of cases stay quick.
+    /// Encrypts a key with only one PBKDF2 iteration, so that hundreds of cases stay quick.
     fn seal(password: &[u8]) -> String {
         let encode = |bytes: &[u8]| BASE64_URL_SAFE_NO_PAD.encode(bytes);
         let header = json!({"alg": KEY_WRAP, "enc": "A256GCM", "p2c": 1, "p2s": encode(b"salt")});

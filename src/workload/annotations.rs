@@ -1,4 +1,4 @@
-//! The annotations.
+//! The keys of the annotations that Gatehouse reads and writes.
 
 pub const PREFIXES: [&str; 2] = ["autocert.step.sm/", "gatehouse.dev/"];
 
@@ -30,15 +30,15 @@ pub const VOLUME: &str = "gatehouse.dev/volume";
 pub const RENEW: &str = "gatehouse.dev/renew";
 pub const CERTIFICATE: &str = "gatehouse.dev/certificate";
 pub const LAST_FAILURE: &str = "gatehouse.dev/last-failure";
-/// On a Service.
+/// This annotation goes on a Service.
 pub const SECRET: &str = "gatehouse.dev/secret";
-/// On a webhook configuration, a CRD or an APIService.
+/// This annotation goes on a webhook configuration, a CRD or an APIService.
 pub const INJECT_CA: &str = "gatehouse.dev/inject-ca";
 
 /// A change to one of these calls for a new certificate.
 pub const REQUEST: [&str; 5] = [NAME, SANS, DURATION, SPIFFE, RENEW];
 
-/// These say how to deliver the certificate, and not what is in it.
+/// These annotations say how to deliver the certificate, and not what is in it.
 pub const DELIVERY: [&str; 13] = [
     CERT_FILE,
     KEY_FILE,

@@ -1,4 +1,4 @@
-//! The metadata that Gatehouse reads of a pod or a Service, and a reader that gathers what is wrong with its annotations.
+//! The metadata that Gatehouse reads from a pod or a Service, and a reader that gathers the errors in its annotations.
 
 use std::{collections::BTreeMap, fmt::Display};
 
@@ -22,10 +22,10 @@ pub struct Metadata {
     pub generate_name: Option<String>,
     pub namespace: Option<String>,
     pub uid: Option<String>,
-    /// Only ours.
+    /// The labels, of which only [`TOKEN_ID_LABEL`] is kept.
     #[serde(deserialize_with = "our_labels")]
     pub labels: Option<BTreeMap<String, String>>,
-    /// Only those under our prefixes.
+    /// The annotations, of which only those under our prefixes are kept.
     #[serde(deserialize_with = "our_annotations")]
     pub annotations: Option<BTreeMap<String, String>>,
 }
@@ -46,7 +46,7 @@ impl<'a> Reader<'a> {
         Self { metadata, problems: Vec::new() }
     }
 
-    /// `None` when the annotation is absent, empty or bad.
+    /// Returns `None` if the annotation is absent, empty or invalid.
     pub fn parse<T, E: Display>(
         &mut self,
         key: &str,
@@ -92,7 +92,7 @@ impl<'a> Reader<'a> {
     }
 }
 
-/// A warning for each key under our prefixes that means nothing.
+/// Returns a warning for each unknown key under our prefixes.
 pub fn misspelled(metadata: &Metadata) -> impl Iterator<Item = String> {
     let keys = metadata.annotations.iter().flatten().map(|(key, _)| key.as_str());
     keys.filter(|key| !ALL.contains(key))

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::Error;
 
-/// One document, with its keys in alphabetical order.
+/// Writes one document, with its keys in alphabetical order.
 pub fn to_string(value: &impl Serialize) -> Result<String, Error> {
     let mut events = vec![Event::stream_start(Encoding::Utf8), Event::document_start(None, &[], true)];
     add_events(&serde_json::to_value(value)?, &mut events);
@@ -63,7 +63,7 @@ fn style(text: &str) -> ScalarStyle {
     }
 }
 
-/// A boolean, a number or a merge key.
+/// Whether YAML 1.1 could read the unquoted `text` as a boolean, a number or a merge key.
 fn is_other_type_in_yaml_1_1(text: &str) -> bool {
     let numeric = |c: char| c.is_ascii_hexdigit() || "+-_.xXoO".contains(c);
     ["y", "n", "yes", "no", "on", "off", "<<"].iter().any(|word| text.eq_ignore_ascii_case(word))

@@ -1,4 +1,4 @@
-//! YAML in and out, with the meaning that `kubectl` gives it. The only module that knows serde_yaml.
+//! Reads and writes YAML with the meaning that `kubectl` gives it. No other module uses serde_yaml.
 
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
@@ -43,7 +43,7 @@ pub fn documents(bytes: &[u8]) -> Result<Vec<Value>, Error> {
         return Ok(values.into_iter().filter(|value| !value.is_null()).collect());
     }
     let mut documents = Vec::new();
-    // Leave at the first error: after one, the iterator never ends.
+    // Return at the first error, because the iterator never ends after one.
     for document in serde_yaml::Deserializer::from_str(&text) {
         let mut yaml = serde_yaml::Value::deserialize(document)?;
         // One pass leaves the merge keys that it brings in from an anchor that has its own.

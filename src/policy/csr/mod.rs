@@ -27,7 +27,7 @@ const OWNER_NAME: &str = "quarks.cloudfoundry.org/quarks-secret-name";
 pub const ANNOTATIONS: [&str; 4] = [SECRET_NAME, NAMESPACE, MONITORED_ID, OWNER_NAME];
 /// Marks a Secret that a certificate may be delivered to.
 pub const KIND_LABEL: (&str, &str) = ("quarks.cloudfoundry.org/secret-kind", "generated");
-/// A longer request is cut off here as it is read.
+/// The size limit of `spec.request`. A longer request is cut off at this size as it is read.
 pub const MAX_REQUEST: usize = 96 << 10;
 const USAGES: [&str; 4] = ["server auth", "client auth", "digital signature", "key encipherment"];
 
@@ -47,7 +47,7 @@ pub struct ValidatedRequest {
     pub spec: CertificateSpec,
 }
 
-/// One reason against a CSR.
+/// One reason to deny a CSR.
 #[derive(Debug, thiserror::Error)]
 pub enum Violation {
     #[error("the annotation {key} is `{value:.80}`, which is not a valid name")]
@@ -115,13 +115,13 @@ pub enum Undeliverable {
     StaleKey { secret: String, key_secret: String },
 }
 
-/// Every reason against a CSR.
+/// Every reason to deny a CSR.
 #[derive(Debug, Default, thiserror::Error)]
 #[error("{}", .0.iter().map(ToString::to_string).collect::<Vec<_>>().join("; "))]
 pub struct Violations(pub Vec<Violation>);
 
 impl Violations {
-    /// Notes the error, if there is one.
+    /// Records the error, if there is one, and otherwise returns the value.
     pub fn check<T>(&mut self, result: Result<T, impl Into<Violation>>) -> Option<T> {
         result.map_err(|violation| self.0.push(violation.into())).ok()
     }
@@ -134,7 +134,7 @@ pub fn is_owned(csr: &ObjectMeta, monitored_id: &str) -> bool {
     })
 }
 
-/// A CSR for our signer that no installation owns. It is for a person or another controller to approve.
+/// Whether `csr` is for our signer, but no installation owns it. A person or another controller must approve it.
 pub fn is_plain(csr: &CertificateSigningRequest) -> bool {
     let has_all = |annotations: &BTreeMap<String, String>| {
         [SECRET_NAME, NAMESPACE, MONITORED_ID].iter().all(|key| annotations.contains_key(*key))
@@ -143,7 +143,7 @@ pub fn is_plain(csr: &CertificateSigningRequest) -> bool {
 }
 
 impl Destination {
-    /// `namespace/name` of a Secret there.
+    /// The `namespace/name` of a Secret in the destination's namespace.
     pub fn path(&self, secret: &str) -> String {
         format!("{}/{secret}", self.namespace)
     }
@@ -184,7 +184,7 @@ impl Destination {
     }
 }
 
-/// Checks key, usages, lifetime and names, and gathers every reason against. With no `namespace`, the
+/// Checks key, usages, lifetime and names, and gathers every violation. With no `namespace`, the
 /// approver has vouched for the names.
 pub fn validate(
     spec: &CertificateSigningRequestSpec,

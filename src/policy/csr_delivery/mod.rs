@@ -14,7 +14,7 @@ use crate::pki::{Cert, PrivateKey};
 /// The UID of the CSR whose key Secret was moved here. It tells a delivery that was cut short from
 /// a CSR that never had a key Secret.
 pub const KEY_ORIGIN: &str = "gatehouse.dev/key-from-csr";
-/// The entries that are read or written.
+/// The keys of a Secret's data that a delivery reads or writes.
 pub const ENTRIES: [&str; 4] = ["ca", "certificate", "private_key", "is_ca"];
 
 pub struct Facts<'a> {
@@ -29,9 +29,9 @@ pub struct Facts<'a> {
 
 #[derive(Debug)]
 pub struct Plan {
-    /// Has a resource version when it replaces the target.
+    /// The Secret to write. It has a resource version if it replaces an existing target.
     pub write: Option<Secret>,
-    /// After the write, delete the key Secret and then the CSR.
+    /// Whether to delete the key Secret and then the CSR, after the write.
     pub clean_up: bool,
 }
 

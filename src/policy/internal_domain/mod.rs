@@ -14,7 +14,7 @@ pub enum Change {
     Claim {
         incomplete: Option<Denial>,
     },
-    /// The domain goes away, so nothing may depend on it. Holds the verb for the denial.
+    /// The domain goes away, so nothing may depend on it. The string is the verb for the denial.
     Withdraw(&'static str),
 }
 

@@ -40,7 +40,7 @@ pub fn classify(name: &str, namespace: &ObjectMeta, own_namespace: &str) -> Resu
     })
 }
 
-/// `contents` has up to one more object of each kind than is shown.
+/// For each kind, `contents` has up to [`SHOWN`] objects, plus one to tell whether there are more.
 pub fn check_empty(name: &str, contents: &[(&GroupResource, Vec<ObjectMeta>)]) -> Result<(), Denial> {
     let describe = |(kind, objects): &(&GroupResource, Vec<ObjectMeta>)| {
         let names: Vec<_> =

@@ -7,7 +7,7 @@ use super::{
     webhooks::{Configuration, ConfigurationId},
 };
 
-/// Set to `true` on a configuration, it stops the operator from repairing it.
+/// The operator doesn't repair a configuration that has this annotation set to `true`.
 pub const PAUSE_ANNOTATION: &str = "gatehouse.dev/pause-repair";
 /// The ReplicaSet that last registered.
 pub const ROLLOUT_ANNOTATION: &str = "gatehouse.dev/rollout";
@@ -50,7 +50,7 @@ pub fn decide(
         (desired, Some(live)) if is_paused(live) => restamp(&desired?, live).map(Action::Replace),
         (None, None) => None,
         (None, Some(_)) => Some(Action::Delete),
-        // The newer rollout may have deleted this one on purpose. The other two always exist.
+        // The newer rollout may have deleted this configuration on purpose. The other two always exist.
         (Some(_), None) if !in_charge && id == ConfigurationId::NamespaceProtection => None,
         (Some(desired), None) => Some(Action::Create(desired)),
         (Some(desired), Some(live)) => Some(merge(desired, live, keep_selector_keys))
@@ -67,7 +67,7 @@ fn restamp(desired: &Configuration, live: &Configuration) -> Option<Configuratio
     (stamped != *live).then_some(stamped)
 }
 
-/// Our hooks and our metadata, with what other parties may add.
+/// Combines our hooks and metadata with the additions that other parties are allowed to make.
 fn merge(desired: Configuration, live: &Configuration, keep_selector_keys: &[String]) -> Configuration {
     let mut metadata = live.metadata.clone();
     metadata.labels.get_or_insert_default().extend(desired.metadata.labels.into_iter().flatten());

@@ -7,7 +7,7 @@ const PAUSED: (&str, &str) = (PAUSE_ANNOTATION, "True");
 const OLD: (&str, &str) = (ROLLOUT_ANNOTATION, "old");
 const NEW: (&str, &str) = (ROLLOUT_ANNOTATION, "new");
 
-/// Its one hook has a selector expression on each of `keys`.
+/// A configuration with one hook, which has a selector expression on each of `keys`.
 fn configuration(keys: &[&str], annotations: &[(&str, &str)]) -> Configuration {
     let expressions: Vec<_> = keys.iter().map(|key| json!({"key": key, "operator": "Exists"})).collect();
     let annotations: std::collections::BTreeMap<_, _> = annotations.iter().copied().collect();

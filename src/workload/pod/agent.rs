@@ -31,7 +31,7 @@ impl Pod {
         self.all_containers().filter_map(|container| self.as_agent(container))
     }
 
-    /// Those that run before the app, and so can give it its first certificate.
+    /// The agents that run before the app, and so can give it its first certificate.
     pub fn init_agents(&self) -> impl Iterator<Item = Agent<'_>> {
         self.spec.init_containers.iter().flatten().filter_map(|container| self.as_agent(container))
     }

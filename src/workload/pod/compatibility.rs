@@ -26,7 +26,7 @@ pub fn check(
         }
         mounts::check(reader, pod, options);
     }
-    // Only at admission, so that a pod that has such a certificate already can go on renewing it.
+    // This is checked only at admission, so that a pod that already has such a certificate can go on renewing it.
     if let Some(Err(why)) = identity.map(|identity| identity.subject.check_svid()) {
         reader.reject(SANS, why);
     }

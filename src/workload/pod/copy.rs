@@ -11,11 +11,11 @@ use crate::{
     },
 };
 
-/// Those that are read again after the first injection.
+/// The annotations that are read again after the first injection.
 const CARRIED: [&str; 7] = [NAME, TRUST_ONLY, SANS, DURATION, SPIFFE, MOUNT_PATH, CONTAINERS];
 
 impl Pod {
-    /// The value of [`env::REQUEST`]. `None` if the common name, which the agent has anyway, says it all.
+    /// The value of [`env::REQUEST`], or `None` if it would hold only the common name, which the agent has anyway.
     pub fn carried_annotations(&self, common_name: &str) -> Option<String> {
         let carried: BTreeMap<_, _> =
             CARRIED.into_iter().filter_map(|key| Some((key, self.annotation(key)?))).collect();

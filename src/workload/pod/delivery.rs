@@ -1,4 +1,4 @@
-//! Who brings a pod its certificate: the kubelet where it is asked to and can, and else the agent.
+//! Chooses who delivers a pod's certificate: the kubelet if it is asked to and can, and otherwise the agent.
 
 use std::time::Duration;
 

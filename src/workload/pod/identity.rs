@@ -14,19 +14,19 @@ use crate::{
     workload::{annotations, metadata::Reader},
 };
 
-/// The longest that a name can be, as a URI.
+/// The length limit of the longest type of name, which is a URI.
 const MAX_TEMPLATE: usize = 2048;
-/// Room for the most DNS names. Each connection to the authority can hold a certificate that its client never reads.
+/// This fits [`MAX_SANS`] DNS names. Each connection to the authority can hold a certificate that is never read.
 const MAX_SAN_BYTES: usize = 32 << 10;
 pub const POD_IPS: &str = "{podIPs}";
 
-/// The default is that of a pod that gets no certificate.
+/// The certificate that a pod asks for. The default value stands for a pod that gets none.
 #[derive(Debug, Default)]
 pub struct Identity {
     pub subject: Subject,
     /// The lifetime in the annotation, if there is one.
     pub duration: Option<Duration>,
-    /// The names have placeholders, which are only final once the pod exists.
+    /// Whether the names have placeholders, whose values are only final once the pod exists.
     pub is_per_pod: bool,
     pub wants_addresses: bool,
 }
@@ -52,14 +52,14 @@ enum BadValue {
 }
 
 impl Identity {
-    /// Of a pod that the API server has stored. `None` if it asks for no certificate.
+    /// Reads the identity of a pod that the API server has stored. Returns `None` if the pod asks for no certificate.
     pub fn of(pod: &Pod, namespace: &str, rules: &Rules) -> Result<Option<Self>, Denial> {
         let mut reader = Reader::new(&pod.metadata);
         let identity = Self::read(&mut reader, pod, namespace, &pod.addresses(), rules);
         reader.finish().map(|()| identity)
     }
 
-    /// For a pod that asks the kubelet for a certificate, and names nothing.
+    /// The identity of a pod that asks the kubelet for a certificate, but gives no names.
     pub fn spiffe_only(pod: &Pod, namespace: &str, rules: &Rules) -> Result<Self, ForbiddenName> {
         let id = rules.names.spiffe_id(namespace, pod.service_account()).parse()?;
         let subject = Subject { common_name: String::new(), sans: vec![rules.names.check_issuable(id)?] };
@@ -77,7 +77,7 @@ impl Identity {
         let context = NameContext {
             namespace,
             service_account: Some(pod.service_account()),
-            // On the host's network they are the node's, which every such pod there shares.
+            // With `hostNetwork` the addresses are the node's, which all such pods on that node share.
             addresses: if pod.is_on_host_network() { &[] } else { addresses },
         };
         let permitted = |text: &str| {

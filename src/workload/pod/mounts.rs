@@ -43,7 +43,7 @@ pub fn check(reader: &mut Reader<'_>, pod: &Pod, options: &Options<'_>) {
         .reject(MOUNT_PATH, format!("{problem}; give the certificate a folder of its own, such as /etc/tls"));
 }
 
-/// `volume` is the name of the certificate volume, in a pod that has not taken it.
+/// `volume` is the name that the certificate volume gets, unless the pod already has a volume of that name.
 pub fn warnings(pod: &Pod, options: &Options<'_>, volume: &str) -> Vec<String> {
     let (path, injected) = (options.mount_path, pod.injected_volume());
     let mut warnings = Vec::new();
@@ -86,7 +86,7 @@ pub fn warnings(pod: &Pod, options: &Options<'_>, volume: &str) -> Vec<String> {
             } else {
                 let is_around =
                     mount.read_only == Some(true) && resolve(path).starts_with(resolve(&mount.path));
-                // In a volume that it fills, the kubelet makes the mount point itself.
+                // In a volume that the kubelet fills, it creates the mount point itself.
                 let is_filled = || {
                     pod.spec
                         .volumes

@@ -32,12 +32,12 @@ pub struct Options<'a> {
     pub names: FileNames<'a>,
     pub trust_only: bool,
     pub mount_path: &'a str,
-    /// Empty for all of them.
+    /// The containers that get the mount. An empty set means all of them.
     pub containers: BTreeSet<&'a str>,
     pub reload_process: Option<&'a str>,
     pub reload_signal: Option<Signal>,
     pub reload_url: Option<LoopbackUrl>,
-    /// Each is both request and limit, which satisfies any LimitRange ratio and keeps a pod Guaranteed.
+    /// Each amount is both request and limit, which satisfies any LimitRange ratio and keeps a pod Guaranteed.
     pub agent_resources: BTreeMap<String, Quantity>,
 }
 

@@ -40,7 +40,7 @@ pub struct PodTemplate {
     /// The JSON pointer to the pod template, which is empty for a pod.
     pub pointer: &'static str,
     pub pod: Pod,
-    /// An annotation on the workload, where it has no effect.
+    /// A warning about an annotation on the workload itself, where it has no effect.
     pub misplaced: Option<String>,
 }
 
@@ -51,7 +51,7 @@ impl From<Pod> for PodTemplate {
 }
 
 impl Workload {
-    /// `None` for an object that makes no pods.
+    /// Returns `None` for an object that creates no pods.
     pub fn into_template(self) -> Option<PodTemplate> {
         let Self { kind, metadata, spec } = self;
         let (pointer, mut pod) = match spec.template {

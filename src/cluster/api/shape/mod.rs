@@ -12,7 +12,7 @@ use kube::{Api, Client, Resource, core::NamespaceResourceScope};
 use self::scanner::Scanner;
 use crate::pki::sha256_hex;
 
-/// Enough for any name, UID, time or quantity.
+/// A length that is enough for any name, UID, time or quantity.
 pub const SHORT: usize = 256;
 /// Matches the members of a map that no other name does.
 pub const ANY: &str = "*";
@@ -30,9 +30,9 @@ pub struct Shape {
 /// What becomes of a string.
 #[derive(Clone, Copy)]
 enum Text {
-    /// It ends with the character that reaches this many bytes of JSON.
+    /// The string is cut after the character that reaches this many bytes of JSON.
     Cut(usize),
-    /// It is replaced by its [`digest`].
+    /// The string is replaced by its [`digest`].
     Digest,
 }
 
@@ -54,18 +54,18 @@ impl Shape {
         self.with_text(path, names, Text::Cut(limit))
     }
 
-    /// For members that may be long, and are only compared.
+    /// Keeps only the digests of these members, which suits values that may be long and are only compared.
     pub fn digests(self, path: &'static str, names: &[&'static str]) -> Self {
         self.with_text(path, names, Text::Digest)
     }
 
-    /// Keeps that many items of the list at `path`.
+    /// Keeps up to `count` items of the list at `path`.
     pub fn count(mut self, path: &'static str, count: usize) -> Self {
         self.at(path).count = count;
         self
     }
 
-    /// From the shape of an object to that of any answer about it: itself, a page of a list, an event of a watch, or
+    /// Extends an object's shape to cover any answer about it: the object itself, a page of a list, a watch event, or
     /// a Status.
     pub fn in_any_answer(self) -> Self {
         let object = self.keep("", &["apiVersion", "kind", "status", "code", "reason"], SHORT);

@@ -6,17 +6,17 @@ use aws_lc_rs::digest::{Context, SHA256};
 
 use super::{ANY, Shape, Text};
 
-/// Longer than the key of any label or annotation.
+/// This limit is longer than the key of any label or annotation.
 const MAX_NAME: usize = 320;
 
 pub struct Scanner<'a> {
     root: &'a Shape,
     /// The maps and lists that are open and kept, the innermost last.
     open: Vec<Container<'a>>,
-    /// How many more are open inside those, and dropped.
+    /// How many dropped maps and lists are open inside the kept ones.
     dropped: usize,
     next: Next<'a>,
-    /// Set between a string's quotes.
+    /// Where the current string goes. This is `None` outside a string's quotes.
     string: Option<Sink>,
     is_escaped: bool,
     output: Vec<u8>,
@@ -26,7 +26,7 @@ struct Container<'a> {
     shape: &'a Shape,
     is_map: bool,
     is_empty: bool,
-    /// What is left of the shape's count.
+    /// How many more items the shape's count allows.
     room: usize,
 }
 
@@ -45,13 +45,13 @@ enum Sink {
     Nowhere,
 }
 
-/// Ends a string between two characters.
+/// Cuts a string short, but never in the middle of a character.
 struct Limit {
     room: usize,
     escape: Escape,
 }
 
-/// How far into `\n` or `\u003c` a string is.
+/// How far the scanner is into an escape sequence, such as `\n` or `\u003c`.
 #[derive(Clone, Copy, PartialEq)]
 enum Escape {
     Outside,
@@ -102,7 +102,7 @@ impl<'a> Scanner<'a> {
                 self.next = Next::Kept(self.root);
             }
             (b',', _) if self.dropped == 0 => self.begin_item(),
-            // The colon of a member that is kept, a number or a keyword, or the line break between events.
+            // This byte is a kept member's colon, part of a number or a keyword, or the line break between events.
             (_, Next::Kept(_)) => self.output.push(byte),
             _ => {}
         }

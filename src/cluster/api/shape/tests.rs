@@ -12,7 +12,7 @@ fn scan(shape: &Shape, input: &[u8], piece: usize) -> Vec<u8> {
     input.chunks(piece).flat_map(|piece| scanner.feed(piece)).collect()
 }
 
-/// The same rules, for a value that is in memory.
+/// Applies the scanner's rules to a value that is in memory.
 fn apply(shape: &Shape, value: &Value) -> Value {
     let escaped = |text: &str| json!(text).to_string()[1..].strip_suffix('"').unwrap().to_owned();
     match (value, shape.text) {

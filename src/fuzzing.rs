@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use crate::{
     ca::{
         Ca,
-        rotation::{Progress, Schedule},
+        rotation::{Progress, Schedule, Step},
     },
     config::Config,
     inject::{AgentImage, AuthorityUrls, BootstrapInputs, Injector},
@@ -113,8 +113,7 @@ pub fn stored_ca(data: &[u8]) {
         let (schedule, now) = (Schedule::workload(&Config::default()), Timestamp::constant(1_800_000_000, 0));
         let steady = schedule.create(now).unwrap();
         let take = |step, ca: &Ca| schedule.take(step, ca, now).unwrap().unwrap();
-        take(crate::policy::rotation::Step::Switch, &take(crate::policy::rotation::Step::Begin, &steady))
-            .encode()
+        take(Step::Switch, &take(Step::Begin, &steady)).encode()
     });
     let mut secret: Vec<_> =
         VALID.iter().map(|(key, text)| (key.as_str(), text.clone().into_bytes())).collect();

@@ -42,12 +42,14 @@ impl Keeper {
     pub async fn follow(&self, live: Sender<Arc<Issuer>>, mut additional: AdditionalRoots) -> Infallible {
         let edits = watch::changes(self.store.api.clone(), &self.store.name);
         let mut changes = pin!(stream::select(edits, additional.changes()).ready_chunks(16));
-        let (mut connection, mut pause) = (Connection::default(), Duration::ZERO);
+        let (mut connection, mut pause, mut is_stale) = (Connection::default(), Duration::ZERO, false);
         loop {
-            tokio::time::timeout(pause, changes.next()).await.ok();
-            let last = live.borrow().clone();
-            let (stored, is_current) = (self.read(&last.stored).await, additional.refresh().await.is_ok());
-            let is_read = stored.is_some() && is_current;
+            is_stale |= tokio::time::timeout(pause, changes.next()).await.is_ok();
+            let (last, mut stored) = (live.borrow().clone(), None);
+            if is_stale {
+                stored = self.read(&last.stored).await;
+                is_stale = additional.refresh().await.is_err() || stored.is_none();
+            }
             let stored = stored.unwrap_or_else(|| last.stored.clone());
             let is_reconnected = self.connect(&stored.ca.signer, &mut connection).await;
             match Issuer::new(stored, connection.step_ca.clone(), &additional.all()) {
@@ -66,7 +68,7 @@ impl Keeper {
                         .await
                 }
             }
-            pause = if is_read && connection.failure.is_none() { CHECK_INTERVAL } else { RETRY_INTERVAL };
+            pause = if is_stale || connection.failure.is_some() { RETRY_INTERVAL } else { CHECK_INTERVAL };
         }
     }
 

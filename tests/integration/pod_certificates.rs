@@ -192,7 +192,6 @@ fn a_team_cannot_keep_a_request_pending_until_the_kubelet_crashes() {
     for (pod, phase, cause) in [
         (on_node(pod("forged", "web.shop.svc")), "Pending", "belongs to namespace `billing`"),
         (on_node(pod("renewing", "web.shop.svc")), "Running", "belongs to namespace `billing`"),
-        (crowded, "Pending", "limit of 128 items"),
     ] {
         let (pod, path) = create(pod, phase);
         let record = json!({"podUid": pod["metadata"]["uid"], "serial": "1", "names": "", "root": "", "notAfter": "2099-01-01T00:00:00Z", "overdueAt": "2099-01-01T00:00:00Z"});
@@ -202,6 +201,9 @@ fn a_team_cannot_keep_a_request_pending_until_the_kubelet_crashes() {
         backdate(&site, &request);
         assert_has(&answer(&site, &request)["conditions"], &["Denied", "TimedOut", cause]);
     }
+
+    // A pod that is past the limits of admission can still be read, so it gets its answer.
+    chain(&site, &ask(&site, &create(crowded, "Pending").0, &json!({})));
 
     // An outage is not the pod's fault, so its renewal waits.
     let (pod, _) = create(on_node(pod("innocent", "web.shop.svc")), "Running");

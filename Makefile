@@ -1,6 +1,6 @@
 # Each target installs the tools that it needs into .tools. The work is done by the scripts in hack/.
 .DEFAULT_GOAL := help
-.PHONY: help demo test lint fuzz run bench image manifests
+.PHONY: help demo test lint simulate fuzz run bench image manifests
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -14,6 +14,9 @@ test: ## Run the tests (TIERS="unit integration" selects; hack/test lists them)
 
 lint: ## Check the Rust, the chart, the scripts, the workflows and the licenses
 	@hack/lint
+
+simulate: ## Simulate the CA in 100,000 worlds (SEEDS=FROM..TO picks others)
+	@SEEDS=$${SEEDS:-0..100000} cargo test --locked --lib ca::simulation -- --nocapture
 
 fuzz: ## Fuzz the parsers for ten minutes (FUZZ_SECONDS changes that)
 	@hack/fuzz

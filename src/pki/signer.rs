@@ -124,7 +124,16 @@ impl CaKeyPair {
         lifetime: Duration,
         now: Timestamp,
     ) -> Result<Self, Error> {
-        let key = PrivateKey::generate(KeyType::EcP256)?;
+        Self::certify(PrivateKey::generate(KeyType::EcP256)?, title, parent, lifetime, now)
+    }
+
+    pub fn certify(
+        key: PrivateKey,
+        title: &str,
+        parent: Option<&Self>,
+        lifetime: Duration,
+        now: Timestamp,
+    ) -> Result<Self, Error> {
         // Overlapping CAs get different subjects, as some clients pick an issuer by name alone.
         let name = format!("{title} {}", hex::encode(random::<4>()?));
         let mut params =

@@ -1,0 +1,125 @@
+//! What the admin does, and what goes wrong.
+
+use std::rc::Rc;
+
+use super::{
+    MINUTE, SECOND, between,
+    consumers::KUBELET_DELAY,
+    world::{Values, World},
+};
+use crate::ca::{Stored, rotation::Step};
+
+#[derive(Clone, Copy, Debug)]
+enum Fault {
+    ChangeSource,
+    ChangeLifetimes,
+    /// With `helm rollback`, which keeps the old replicas that are still running.
+    RollBack,
+    KillLeader,
+    SourceFails,
+    SourceRotatesRoot,
+    Rotate,
+    /// The admin puts an earlier time into `switch-at` or `retire-at`.
+    EndWait,
+    Restore,
+    Init,
+}
+
+impl World {
+    pub fn cause_fault(&mut self) {
+        use Fault::*;
+        let usual =
+            [ChangeSource, ChangeLifetimes, RollBack, KillLeader, SourceFails, SourceRotatesRoot, Rotate];
+        let all =
+            [&usual[..], &usual, &[ChangeSource, ChangeSource, SourceFails, EndWait, Restore, Init]].concat();
+        let (fault, now, deployed) = (self.rng.choice(all).unwrap(), self.now, self.deployed.clone());
+        self.note(format_args!("{fault:?}"));
+        if self.rng.bool() {
+            self.backup = self.stored.clone();
+        }
+        let involved = [self.stored.ca.signer.source(), Some(deployed.schedule.source.clone())];
+        let source = self.rng.choice(involved).flatten().unwrap_or(deployed.schedule.source.clone());
+        match fault {
+            ChangeSource | ChangeLifetimes => {
+                let issuer = if matches!(fault, ChangeSource) { self.draw_issuer() } else { deployed.issuer };
+                let lifetimes =
+                    if matches!(fault, ChangeSource) { deployed.lifetimes } else { self.draw_lifetimes() };
+                self.deploy(Values::new(issuer, lifetimes).into());
+            }
+            RollBack => self.deploy(self.previous.clone()),
+            KillLeader => {
+                let Some(index) = self.leader.as_ref().map(|leader| leader.replica) else { return };
+                self.stop(index);
+                self.replicas[index].starts_at = Some(now + between(&mut self.rng, SECOND, MINUTE));
+            }
+            SourceFails => {
+                let until = now + between(&mut self.rng, MINUTE, 2 * self.scale);
+                self.outside(&source).into_iter().for_each(|it| it.fails_until = until);
+            }
+            SourceRotatesRoot => {
+                let root = self.new_root();
+                self.outside(&source).into_iter().for_each(|it| it.root = root.clone());
+            }
+            Rotate if deployed.schedule.is_built_in() && self.stored.ca.next.is_none() => {
+                if let Some(begun) = deployed.schedule.take(Step::Begin, &self.stored.ca, now).unwrap() {
+                    self.supplied_roots.extend_from_slice(begun.newest().roots());
+                    self.edit(|stored| stored.ca = begun);
+                }
+            }
+            Rotate => {}
+            EndWait => match &self.stored.ca.next {
+                Some(next) if next.switch_at.is_some() => {
+                    self.has_deadline = true;
+                    self.edit(|stored| stored.ca.next.iter_mut().for_each(|next| next.switch_at = Some(now)));
+                }
+                _ if self.stored.ca.retiring.is_some() => {
+                    self.cut_off();
+                    self.edit(|stored| stored.ca.retiring.iter_mut().for_each(|old| old.retire_at = now));
+                }
+                _ => {}
+            },
+            Restore => {
+                let backup = Stored::clone(&self.backup);
+                self.cut_off();
+                self.wanted = None;
+                self.edit(|stored| *stored = backup);
+            }
+            Init => self.init(),
+        }
+    }
+
+    /// The admin stops the replicas, deletes the Secret, and runs `gatehouse ca init`.
+    pub fn init(&mut self) {
+        let new = Stored::new(self.deployed.schedule.create(self.now).unwrap());
+        self.supplied_roots.extend(new.ca.roots());
+        self.cut_off();
+        self.edit(|stored| *stored = new);
+        for index in 0..self.replicas.len() {
+            self.stop(index);
+            self.replicas[index].values = self.deployed.clone();
+            self.replicas[index].starts_at = Some(self.now + SECOND);
+        }
+    }
+
+    /// A rollout replaces one replica after the other, and can take long over the second.
+    fn deploy(&mut self, values: Rc<Values>) {
+        self.note(format_args!("deploys {} {:?}", values.issuer, values.lifetimes));
+        self.previous = std::mem::replace(&mut self.deployed, values);
+        let (first, mut at) = (self.rng.usize(..2), self.now);
+        for replica in [first, 1 - first] {
+            at += between(&mut self.rng, SECOND, 10 * MINUTE);
+            let replica = &mut self.replicas[replica];
+            if replica.view.is_some() {
+                replica.starts_at = (!Rc::ptr_eq(&replica.values, &self.deployed)).then_some(at);
+            } else {
+                (replica.values, replica.starts_at) = (self.deployed.clone(), Some(at));
+            }
+        }
+    }
+
+    /// The cut also takes what is issued until every replica and every pod has heard of it.
+    fn cut_off(&mut self) {
+        self.consumers.cut_off();
+        self.cutting_until = self.now + 2 * MINUTE + KUBELET_DELAY;
+    }
+}

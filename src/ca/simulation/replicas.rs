@@ -1,0 +1,151 @@
+//! Two replicas, which do what [`crate::rotation`] does, each with its own config and its own late view of the Secret.
+
+use std::{rc::Rc, time::Duration};
+
+use jiff::Timestamp;
+
+use super::{
+    MINUTE, Outcome, SECOND, between,
+    world::{Values, World},
+};
+use crate::ca::{self, Facts, Offer, Stored, holdup::LastingSecret, recovery, rotation::Progress};
+
+pub struct Replica {
+    pub values: Rc<Values>,
+    /// `None` while it is not running.
+    pub view: Option<Rc<Stored>>,
+    /// When its watch brings the last write.
+    pub catches_up_at: Option<Timestamp>,
+    /// When it starts, or a rollout replaces it.
+    pub starts_at: Option<Timestamp>,
+}
+
+pub struct Leader {
+    pub replica: usize,
+    pub since: Timestamp,
+    pub offer: Offer,
+    pub unable_since: Option<Timestamp>,
+}
+
+impl World {
+    pub fn run_replicas(&mut self) -> Outcome {
+        for index in 0..self.replicas.len() {
+            let is_due = |at: &mut Timestamp| *at <= self.now;
+            let Replica { view, catches_up_at, starts_at, .. } = &mut self.replicas[index];
+            if catches_up_at.take_if(is_due).is_some() && view.is_some() {
+                *view = Some(self.stored.clone());
+            }
+            if starts_at.take_if(is_due).is_some() {
+                self.start(index)?;
+            }
+        }
+        if self.leader.is_none() {
+            let running: Vec<_> =
+                (0..self.replicas.len()).filter(|index| self.replicas[*index].view.is_some()).collect();
+            let since = self.now + between(&mut self.rng, SECOND, 20 * SECOND);
+            let elect = |replica| Leader { replica, since, offer: Offer::Unknown, unable_since: None };
+            self.leader = self.rng.choice(running).map(elect);
+        }
+        self.lead()
+    }
+
+    pub fn stop(&mut self, index: usize) {
+        self.replicas[index].view = None;
+        self.leader.take_if(|leader| leader.replica == index);
+    }
+
+    /// A running replica is replaced by one with the deployed values. A stopped one starts with the values that it had.
+    fn start(&mut self, index: usize) -> Outcome {
+        let Replica { values, view, .. } = &self.replicas[index];
+        let values = if view.is_some() { &self.deployed } else { values }.clone();
+        let Ok(configured) = self.read_signer(&values.schedule.source) else {
+            self.replicas[index].starts_at = self.outside(&values.schedule.source).map(|it| it.fails_until);
+            return self.check_failed_start();
+        };
+        let is_current = Rc::ptr_eq(&values, &self.deployed);
+        let mut stored = Stored::clone(&self.stored);
+        if let Some(configured) = configured {
+            let verdict = recovery::judge(&stored, &configured, &self.consumers.published, None);
+            stored = recovery::resume(&values.schedule, stored, &configured, verdict, self.now);
+        }
+        self.note(format_args!("replica {index} starts, for {:?}", values.schedule.source));
+        self.stop(index);
+        if is_current {
+            self.wanted = Some(values.schedule.source.clone());
+        }
+        self.write(stored)?;
+        let starts_at = (!is_current).then(|| self.now + between(&mut self.rng, SECOND, 5 * MINUTE));
+        self.replicas[index] =
+            Replica { values, view: Some(self.stored.clone()), catches_up_at: None, starts_at };
+        Ok(())
+    }
+
+    /// The leader's values and view, once it is elected.
+    pub fn leading(&self) -> Option<(Rc<Values>, Rc<Stored>)> {
+        let replica = &self.replicas[self.leader.as_ref().filter(|leader| leader.since <= self.now)?.replica];
+        Some((replica.values.clone(), replica.view.clone()?))
+    }
+
+    fn lead(&mut self) -> Outcome {
+        let (Some((values, seen)), now) = (self.leading(), self.now) else { return Ok(()) };
+        let mut leader = self.leader.take().unwrap();
+        self.consumers.publish(seen.ca.roots(), now);
+
+        leader.offer = self.ask(&values.schedule.source, &seen, leader.offer);
+        let is_scheduled = seen.ca.next.as_ref().is_some_and(|next| next.switch_at.is_some());
+        let is_unable = is_scheduled && self.signs_until(&seen.ca.signer).is_none();
+        leader.unable_since = is_unable.then(|| leader.unable_since.unwrap_or(now));
+        let unable_for =
+            leader.unable_since.map_or(Duration::ZERO, |since| now.duration_since(since).unsigned_abs());
+        let lasting = self
+            .consumers
+            .secret
+            .zip(values.secret_lifetime)
+            .map(|(until, longest)| until.min(now + longest));
+        let facts = Facts {
+            authority: &self.authority,
+            offer: leader.offer.clone(),
+            progress: Progress { is_published: true, unable_for },
+            lasting: lasting.map(|until| LastingSecret { name: "shop/web-tls".into(), until }),
+        };
+        let change = ca::decide(&values.schedule, &seen, &facts, now).unwrap();
+        let index = self.leader.insert(leader).replica;
+        if !Rc::ptr_eq(&seen, &self.stored) {
+            return Ok(());
+        }
+        if Rc::ptr_eq(&values, &self.deployed) {
+            self.wanted = Some(values.schedule.source.clone());
+        }
+        let Some(change) = change else { return Ok(()) };
+        self.note(format_args!("replica {index} writes {:?}", change.step));
+        self.write(change.stored)
+    }
+
+    /// Each replica issues a certificate for a pod, and now and then the leader issues one for a Service's Secret.
+    pub fn issue(&mut self) {
+        for index in 0..self.replicas.len() {
+            let Replica { values, view: Some(seen), .. } = &self.replicas[index] else { continue };
+            self.sign(&seen.clone(), values.pod_lifetime, false);
+        }
+        if let Some((values, seen)) = self.leading().filter(|_| self.rng.u8(..8) == 0)
+            && let Some(lifetime) = values.secret_lifetime
+        {
+            self.consumers.secret = self.sign(&seen, lifetime, true).or(self.consumers.secret);
+        }
+    }
+
+    fn sign(&mut self, seen: &Stored, lifetime: Duration, is_secret: bool) -> Option<Timestamp> {
+        let until = self.signs_until(&seen.ca.signer)?.min(self.now + lifetime);
+        let roots = if is_secret { Rc::new(seen.ca.roots()) } else { self.consumers.delivered.clone() };
+        // A pod does not start before its namespace has a bundle.
+        if !self.consumers.delivered.is_empty() {
+            self.consumers.start(
+                seen.ca.signer.roots().first()?,
+                &roots,
+                until,
+                self.now < self.cutting_until,
+            );
+        }
+        Some(until)
+    }
+}

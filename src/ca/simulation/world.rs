@@ -1,0 +1,268 @@
+//! The state of one world, and its clock.
+
+use std::{fmt, rc::Rc, time::Duration};
+
+use fastrand::Rng;
+use jiff::Timestamp;
+
+use super::{
+    MINUTE, Outcome, SECOND, between,
+    consumers::Consumers,
+    replicas::{Leader, Replica},
+    sources::Outside,
+};
+use crate::{
+    ca::{
+        Ca, CaSigner, Source, Stored,
+        rotation::{self, Schedule},
+    },
+    config::Config,
+    pki::{Cert, Name},
+};
+
+const START: Timestamp = Timestamp::constant(1_800_000_000, 0);
+const ISSUERS: [&str; 6] = [
+    "ca: {",
+    "ca: {",
+    "ca: {secretName: own,",
+    "ca: {imported: true,",
+    "ca: {vault: {address: 'https://vault', role: gatehouse},",
+    "caUrl: 'https://step-ca', ca: {",
+];
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Lifetimes {
+    pod: Duration,
+    secret: Option<Duration>,
+    root: Duration,
+    intermediate: Duration,
+}
+
+/// One revision of the chart's values.
+pub struct Values {
+    pub issuer: &'static str,
+    pub lifetimes: Lifetimes,
+    pub schedule: Schedule,
+    pub pod_lifetime: Duration,
+    pub secret_lifetime: Option<Duration>,
+}
+
+pub struct World {
+    pub rng: Rng,
+    pub now: Timestamp,
+    /// The lifetimes of the CAs are drawn around this, so that a world sees a few rotations and not thousands.
+    pub scale: Duration,
+    is_verbose: bool,
+    pub authority: Name,
+
+    pub deployed: Rc<Values>,
+    pub previous: Rc<Values>,
+    pub sources: Vec<Outside>,
+    pub stored: Rc<Stored>,
+    pub backup: Rc<Stored>,
+    pub replicas: [Replica; 2],
+    pub leader: Option<Leader>,
+    pub consumers: Consumers,
+    /// The times at which the stored CA could call for a step.
+    milestones: Vec<Timestamp>,
+
+    /// The source that the operator has been told of last.
+    pub wanted: Option<Source>,
+    pub supplied_roots: Vec<Cert>,
+    /// Whether the admin has ended the first wait.
+    pub has_deadline: bool,
+    /// The roots that had to sign before their first wait was over.
+    pub hurried_roots: Vec<Cert>,
+    pub cutting_until: Timestamp,
+    pub unable_since: Option<Timestamp>,
+    /// When a fault last gave the operator a reason not to sign.
+    pub disturbed_at: Timestamp,
+}
+
+impl Values {
+    pub fn new(issuer: &'static str, lifetimes: Lifetimes) -> Self {
+        let [pod, root, intermediate] =
+            [lifetimes.pod, lifetimes.root, lifetimes.intermediate].map(|it| it.as_secs());
+        let config = format!(
+            "{{maxCertLifetime: {pod}s, {issuer} rootLifetime: {root}s, intermediateLifetime: {intermediate}s}}}}"
+        );
+        let schedule = Schedule::workload(&Config::parse(config.as_bytes()).unwrap());
+        Self { issuer, lifetimes, schedule, pod_lifetime: lifetimes.pod, secret_lifetime: lifetimes.secret }
+    }
+}
+
+impl World {
+    pub fn new(seed: u64, is_verbose: bool) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        let scale = between(&mut rng, 120 * MINUTE, Duration::from_hours(24 * 365));
+        let deployed = Rc::new(Values::new(draw_issuer(&mut rng), draw_lifetimes(&mut rng, scale)));
+        let stored = Rc::new(Stored::new(Ca::new(CaSigner::Absent { roots: Vec::new() })));
+        let replica =
+            |()| Replica { values: deployed.clone(), view: None, catches_up_at: None, starts_at: None };
+        Self {
+            rng,
+            now: START,
+            scale,
+            is_verbose,
+            authority: "gatehouse.gatehouse.svc".parse().unwrap(),
+            replicas: [(); 2].map(replica),
+            previous: deployed.clone(),
+            deployed,
+            sources: Vec::new(),
+            backup: stored.clone(),
+            stored,
+            leader: None,
+            consumers: Consumers::default(),
+            milestones: Vec::new(),
+            wanted: None,
+            supplied_roots: Vec::new(),
+            has_deadline: false,
+            hurried_roots: Vec::new(),
+            cutting_until: START,
+            unable_since: None,
+            disturbed_at: START,
+        }
+    }
+
+    pub fn run(mut self) -> Outcome {
+        self.note(format_args!("installs {} {:?}", self.deployed.issuer, self.deployed.lifetimes));
+        self.init();
+        self.backup = self.stored.clone();
+        for _ in 0..self.rng.usize(2..10) {
+            // Half of the faults come just before the end of a wait, where they do the most harm.
+            let pause = between(&mut self.rng, 10 * SECOND, 2 * self.scale);
+            let end = rotation::end_of_wait(&self.stored.ca).filter(|_| self.rng.bool());
+            let at = end.map_or(self.now + pause, |end| end - pause.min(3 * MINUTE));
+            while self.now < at {
+                self.tick(at)?;
+            }
+            self.cause_fault();
+            self.disturbed_at = self.now;
+            self.tick(self.now + SECOND)?;
+        }
+        let deadline = self.now + 20 * self.scale;
+        while !self.is_steady() {
+            if self.now >= deadline {
+                return Err("it did not end steady, on the configured source");
+            }
+            self.tick(deadline)?;
+        }
+        Ok(())
+    }
+
+    /// Moves the clock to the next moment at which anything can happen, and no further than `limit`.
+    fn tick(&mut self, limit: Timestamp) -> Outcome {
+        self.now = self.timers().filter(|at| *at > self.now).fold(limit, Timestamp::min);
+        // Certificates are issued on both sides of whatever happens now.
+        self.issue();
+        self.consumers.advance(self.now);
+        self.import();
+        self.run_replicas()?;
+        self.issue();
+        self.check_signing()?;
+        self.check_trust()
+    }
+
+    fn timers(&self) -> impl Iterator<Item = Timestamp> {
+        let replicas = self.replicas.iter().flat_map(|it| [it.catches_up_at, it.starts_at]);
+        let others = [
+            self.leader.as_ref().map(|leader| leader.since),
+            self.consumers.on_the_way.front().map(|(at, _)| *at),
+            self.unable_since.map(|since| {
+                self.now
+                    + (self.now.duration_since(since.max(self.disturbed_at)) / 3)
+                        .unsigned_abs()
+                        .max(MINUTE / 2)
+            }),
+            self.outside_root_due(),
+        ];
+        let sources = self.sources.iter().map(|it| it.fails_until);
+        replicas.chain(others).flatten().chain(sources).chain(self.milestones.iter().copied())
+    }
+
+    fn outside_root_due(&self) -> Option<Timestamp> {
+        let outside = self.sources.iter().find(|it| it.source == self.deployed.schedule.source)?;
+        Some(outside.root.cert.renewal_due())
+    }
+
+    /// A write by the operator.
+    pub fn write(&mut self, after: Stored) -> Outcome {
+        if after != *self.stored {
+            self.check_write(&after)?;
+            self.edit(|stored| *stored = after);
+        }
+        Ok(())
+    }
+
+    /// A write by anyone. Most reach a replica within a second.
+    pub fn edit(&mut self, change: impl FnOnce(&mut Stored)) {
+        let mut after = Stored::clone(&self.stored);
+        change(&mut after);
+        if after.ca != self.stored.ca {
+            self.note(format_args!("    {} signs, and {}", after.ca.signer, rotation::describe(&after.ca)));
+            self.milestones = milestones(&after.ca);
+        }
+        self.stored = after.into();
+        for replica in &mut self.replicas {
+            let delay =
+                if self.rng.u8(..4) == 0 { between(&mut self.rng, SECOND, 20 * SECOND) } else { SECOND };
+            replica.catches_up_at.get_or_insert(self.now + delay);
+        }
+    }
+
+    pub fn note(&self, what: fmt::Arguments<'_>) {
+        if self.is_verbose {
+            println!("{:.0} {what}", self.now);
+        }
+    }
+
+    pub fn draw_issuer(&mut self) -> &'static str {
+        draw_issuer(&mut self.rng)
+    }
+
+    pub fn draw_lifetimes(&mut self) -> Lifetimes {
+        draw_lifetimes(&mut self.rng, self.scale)
+    }
+
+    pub fn root_lifetime(&mut self) -> Duration {
+        self.draw_lifetimes().root
+    }
+
+    pub fn intermediate_lifetime(&mut self) -> Duration {
+        self.draw_lifetimes().intermediate
+    }
+}
+
+fn draw_issuer(rng: &mut Rng) -> &'static str {
+    rng.choice(ISSUERS).unwrap()
+}
+
+fn draw_lifetimes(rng: &mut Rng, scale: Duration) -> Lifetimes {
+    let shortest = if rng.bool() { 10 * SECOND } else { scale / 20 };
+    Lifetimes {
+        pod: between(rng, shortest, scale),
+        secret: rng.bool().then(|| between(rng, scale / 20, 2 * scale)),
+        root: between(rng, scale / 2, 20 * scale),
+        intermediate: between(rng, scale / 2, 4 * scale),
+    }
+}
+
+fn milestones(ca: &Ca) -> Vec<Timestamp> {
+    let certs = [&ca.signer, ca.newest()]
+        .into_iter()
+        .flat_map(|signer| signer.issuing_cert().into_iter().chain(signer.roots()));
+    let ages = |cert: &Cert| {
+        [
+            cert.renewal_due(),
+            cert.overdue_at(),
+            cert.at_age(0.95),
+            cert.not_after - 2 * MINUTE,
+            cert.not_after,
+        ]
+    };
+    let waits =
+        [ca.next.as_ref().and_then(|next| next.switch_at), ca.retiring.as_ref().map(|old| old.retire_at)];
+    let mut all: Vec<_> = certs.flat_map(ages).chain(waits.into_iter().flatten()).collect();
+    all.dedup();
+    all
+}

@@ -1,5 +1,7 @@
 //! What the leader writes next, given what is stored and what it has found out.
 
+use std::time::Duration;
+
 use jiff::Timestamp;
 
 use super::{
@@ -14,9 +16,12 @@ use crate::pki::{self, Name};
 pub struct Facts<'a> {
     /// The name by which pods reach the operator.
     pub authority: &'a Name,
+    /// Whether the leader is of the Deployment's current rollout. This is needed only if its config is not the wanted one.
+    pub is_current: bool,
     pub offer: Offer,
-    pub progress: Progress,
-    /// This is needed only if the change begins a wait.
+    pub is_published: bool,
+    pub unable_for: Option<Duration>,
+    /// The Secret whose certificate expires last. This is needed only if the change begins a wait.
     pub lasting: Option<LastingSecret>,
 }
 
@@ -38,58 +43,52 @@ pub struct Change {
 }
 
 pub fn decide(
-    schedule: &Schedule,
+    own: &Schedule,
     before: &Stored,
     facts: &Facts<'_>,
     now: Timestamp,
 ) -> Result<Option<Change>, pki::Error> {
     let mut stored = before.clone();
-    let lasting = facts.lasting.as_ref().filter(|it| schedule.is_past_overlap(it.until, now));
-    let schedule = &schedule.with_overlap_until(lasting.map(|it| it.until), now);
+    if facts.is_current && !own.is_serving {
+        stored.want(&own.wanted, now);
+    }
+    let canceled = stored.cancel_unwanted().then_some(Step::Cancel);
+    let schedule = &own.following(&stored, facts.lasting.as_ref().map(|it| it.until));
 
-    let offered = hear_source(schedule, &mut stored, facts, now);
-    let step = take_step(schedule, &mut stored, offered, facts.progress, now)?;
-    if schedule.source == Source::Imported {
+    // A leader from an older rollout asks a source that is no longer wanted. It only takes the steps that need none.
+    let is_in_charge = schedule.wanted.source == own.wanted.source;
+    let offer = if is_in_charge { hear_source(schedule, &mut stored, facts, now) } else { Offer::Unknown };
+    let source_works = matches!(offer, Offer::NothingNew | Offer::Signer(_));
+    let progress = Progress { is_published: facts.is_published, unable_for: facts.unable_for, source_works };
+    let step = take_step(schedule, &mut stored, offer, progress, now)?.or(canceled);
+
+    if schedule.wanted.source == Source::Imported {
         import::request(&mut stored)?;
     } else {
         stored.notes.set(Note::Request, None);
+        stored.notes.set(Note::Imported, None);
     }
-
-    let end = rotation::end_of_wait(&stored.ca);
-    if end != rotation::end_of_wait(&before.ca) {
-        stored.notes.set(Note::WaitsFor, end.and(lasting).map(|it| it.name.as_str()));
-    }
-    if stored.ca.next.is_none() && step.is_some() {
-        stored.notes.set(Note::InDoubt, None);
-    }
+    explain_waits(schedule, before, &mut stored, step, facts, now);
     Ok((stored != *before).then_some(Change { stored, step }))
 }
 
-/// Notes whether the source works, and returns the signer that it has for us.
-fn hear_source(
-    schedule: &Schedule,
-    stored: &mut Stored,
-    facts: &Facts<'_>,
-    now: Timestamp,
-) -> Option<CaSigner> {
-    if schedule.source == Source::Imported {
-        let [current, newest] =
-            [&stored.ca.signer, stored.ca.newest()].map(|it| it.source() == Some(Source::Imported));
-        let back = (current && !newest).then(|| stored.ca.signer.clone());
-        return import::accept(stored, facts.authority, now).or(back);
+/// Notes whether the source works, and returns what it has for us.
+fn hear_source(schedule: &Schedule, stored: &mut Stored, facts: &Facts<'_>, now: Timestamp) -> Offer {
+    if schedule.wanted.source == Source::Imported {
+        return import::accept(stored, facts.authority, now).map_or(Offer::NothingNew, Offer::Signer);
     }
     match &facts.offer {
         Offer::Unknown => {}
         Offer::Failed(why) => stored.notes.set(Note::Problem, Some(why)),
         Offer::NothingNew | Offer::Signer(_) => stored.notes.set(Note::Problem, None),
     }
-    if let Offer::Signer(signer) = &facts.offer { Some(signer.clone()) } else { None }
+    facts.offer.clone()
 }
 
 fn take_step(
     schedule: &Schedule,
     stored: &mut Stored,
-    offered: Option<CaSigner>,
+    offer: Offer,
     progress: Progress,
     now: Timestamp,
 ) -> Result<Option<Step>, pki::Error> {
@@ -101,7 +100,8 @@ fn take_step(
         stored.set_aside(ca.newest().clone(), now);
         return Ok(Some(Step::SetAside));
     }
-    let (step, after) = match offered.and_then(|signer| schedule.propose(ca, signer, now)) {
+    let proposed = if let Offer::Signer(signer) = offer { schedule.propose(ca, signer, now) } else { None };
+    let (step, after) = match proposed {
         Some(after) => (Step::Propose, Some(after)),
         None if let Some(step) = schedule.due(ca, progress, now) => (step, schedule.take(step, ca, now)?),
         None => return Ok(None),
@@ -112,9 +112,37 @@ fn take_step(
     }))
 }
 
-/// Whether a step-ca has to answer before it is offered. One with a new root has to, since every pod will trust it.
-pub fn needs_proof(ca: &Ca, step_ca: &CaSigner) -> bool {
-    step_ca != ca.newest() && !rotation::is_trusted(ca, step_ca)
+/// Keeps the notes from which `gatehouse status` tells why a wait is long, or that one was cut short.
+fn explain_waits(
+    schedule: &Schedule,
+    before: &Stored,
+    after: &mut Stored,
+    step: Option<Step>,
+    facts: &Facts<'_>,
+    now: Timestamp,
+) {
+    let Stored { ca, notes, .. } = after;
+    let end = rotation::end_of_wait(ca);
+    if end != rotation::end_of_wait(&before.ca) {
+        let lasting = facts.lasting.as_ref().filter(|it| it.until > now + schedule.overlap());
+        notes.set(Note::WaitsFor, end.and(lasting).map(|it| it.name.as_str()));
+    }
+    if ca.next.is_none() && step.is_some() {
+        notes.set(Note::InDoubt, None);
+    }
+
+    let is_scheduled = |ca: &Ca| ca.next.as_ref().is_some_and(|next| next.switch_at.is_some());
+    let trusted_by = if is_scheduled(&before.ca) {
+        notes.time(Note::TrustedBy)
+    } else {
+        Some(schedule.end_of_overlap(now))
+    };
+    notes.set_time(Note::TrustedBy, trusted_by.filter(|_| is_scheduled(ca)));
+    // An app that lacks the new root has a certificate from an old one, unless it is only just starting.
+    let last_app = ca.retiring.as_ref().map(|old| old.retire_at).max(Some(now + schedule.overlap()));
+    let is_new_root = step == Some(Step::Switch) && !rotation::is_trusted(&before.ca, &ca.signer);
+    let cut_short = trusted_by.min(last_app).filter(|_| is_new_root).max(notes.time(Note::CutShort));
+    notes.set_time(Note::CutShort, cut_short.filter(|until| *until > now));
 }
 
 /// Whether to ask Vault for an intermediate to follow `newest`. That is due when a third of its life is left, counted to

@@ -26,7 +26,9 @@ pub fn request(Stored { ca, notes, .. }: &mut Stored) -> Result<(), pki::Error> 
     {
         notes.set(Note::Request, Some(&Csr::for_intermediate(key)?.to_pem()));
     }
-    notes.set(Note::Problem, imported(ca.newest()).is_none().then_some(WAITING));
+    let newest = imported(ca.newest()).and_then(|held| held.chain.first());
+    notes.set(Note::Imported, newest.map(Cert::fingerprint).as_deref());
+    notes.set(Note::Problem, newest.is_none().then_some(WAITING));
     Ok(())
 }
 

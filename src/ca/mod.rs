@@ -18,6 +18,6 @@ mod simulation;
 mod state;
 mod stored;
 
-pub use decide::{Change, Facts, Offer, decide, needs_intermediate, needs_proof};
+pub use decide::{Change, Facts, Offer, decide, needs_intermediate};
 pub use state::{Ca, CaSigner, HeldKey, Next, Retiring, Source, StepCaAccess};
 pub use stored::Stored;

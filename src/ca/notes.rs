@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use jiff::Timestamp;
+
 use super::Ca;
 use crate::pki::Cert;
 
@@ -15,6 +17,12 @@ pub enum Note {
     Import,
     /// Why that chain was not taken.
     ImportRefused,
+    /// The fingerprint of the imported intermediate that signs, or is about to.
+    Imported,
+    /// When every app will have loaded the new root.
+    TrustedBy,
+    /// A root began to sign before that time, so some apps may lack it until then.
+    CutShort,
     /// Why a step of a rotation that is due has failed.
     Stalled,
     /// The Service's Secret whose certificate has lengthened the current wait.
@@ -35,6 +43,9 @@ impl Note {
             Self::Request => "gatehouse.dev/request",
             Self::Import => "gatehouse.dev/import",
             Self::ImportRefused => "gatehouse.dev/import-refused",
+            Self::Imported => "gatehouse.dev/imported",
+            Self::TrustedBy => "gatehouse.dev/trusted-by",
+            Self::CutShort => "gatehouse.dev/cut-short",
             Self::Stalled => "gatehouse.dev/stalled",
             Self::WaitsFor => "gatehouse.dev/waits-for",
             Self::InDoubt => "gatehouse.dev/in-doubt",
@@ -53,6 +64,14 @@ impl Notes {
             Some(text) => self.0.insert(note.key().into(), text.into()),
             None => self.0.remove(note.key()),
         };
+    }
+
+    pub fn time(&self, note: Note) -> Option<Timestamp> {
+        self.get(note)?.parse().ok()
+    }
+
+    pub fn set_time(&mut self, note: Note, time: Option<Timestamp>) {
+        self.set(note, time.map(|time| time.to_string()).as_deref());
     }
 
     /// Whether the note is the fingerprint of the root that signs, as we or `openssl x509 -fingerprint` print it.

@@ -6,7 +6,7 @@
 
 use jiff::Timestamp;
 
-use super::{Ca, CaSigner, Stored, notes::Note, rotation::Schedule};
+use super::{Ca, CaSigner, Source, Stored, notes::Note, rotation::Schedule};
 use crate::pki::{self, Cert};
 
 pub const ON_REQUEST: &str = "the admin asked for that";
@@ -20,20 +20,21 @@ pub enum Verdict {
     InDoubt,
 }
 
-/// `configured` is the config's signer, if it can be read without a call to a remote CA. `published` are the roots that
-/// this installation last gave to pods.
-pub fn create(
-    schedule: &Schedule,
-    configured: Option<&CaSigner>,
-    published: Vec<Cert>,
-    now: Timestamp,
-) -> Result<Stored, pki::Error> {
+/// A new CA. Unless it is built in, it has no signer until its source offers one, and trusts the roots that this
+/// installation last `published`.
+pub fn create(schedule: &Schedule, published: Vec<Cert>, now: Timestamp) -> Result<Stored, pki::Error> {
     let ca = if schedule.is_built_in() {
         schedule.create(now)?
     } else {
         Ca::new(CaSigner::Absent { roots: published })
     };
-    Ok(Stored::new(configured.and_then(|signer| schedule.propose(&ca, signer.clone(), now)).unwrap_or(ca)))
+    Ok(Stored { wanted: Some(schedule.wanted.clone()).filter(|_| !schedule.is_serving), ..Stored::new(ca) })
+}
+
+/// Whether a replica can start although its source is unusable. A built-in CA that an earlier release wrote may be one
+/// that it left behind.
+pub fn can_start_without_source(stored: &Stored) -> bool {
+    stored.ca.signer.source().is_some_and(|source| source != Source::BuiltIn || stored.wanted.is_some())
 }
 
 /// `served` are the roots of the replicas that are running, if one has answered.
@@ -51,25 +52,31 @@ pub fn judge(stored: &Stored, configured: &CaSigner, published: &[Cert], served:
     }
 }
 
-/// The configured signer takes over now if it needs no overlap of roots. Otherwise the leader switches to it later.
-pub fn resume(
+/// `configured` is the config's signer, if it can be read without a call to a remote CA. Only a replica of the current
+/// rollout speaks for the admin.
+pub fn start(
     schedule: &Schedule,
     mut stored: Stored,
-    configured: &CaSigner,
-    verdict: Verdict,
+    configured: Option<(&CaSigner, Verdict)>,
+    is_current: bool,
     now: Timestamp,
 ) -> Stored {
-    let Stored { ca, notes, .. } = &mut stored;
-    match verdict {
-        Verdict::SetAside(_) => stored.set_aside(configured.clone(), now),
-        Verdict::InDoubt => notes.set(Note::InDoubt, ca.roots().first().map(Cert::fingerprint).as_deref()),
-        Verdict::Keep
-            if ca.signer.roots().is_empty()
-                || ca.next.is_none() && ca.signer.roots() == configured.roots() =>
-        {
-            *ca = schedule.propose(ca, configured.clone(), now).unwrap_or(ca.clone());
+    if !is_current || schedule.is_serving {
+        return stored;
+    }
+    stored.want(&schedule.wanted, now);
+    stored.cancel_unwanted();
+    let (schedule, Stored { ca, notes, .. }) = (schedule.following(&stored, None), &mut stored);
+    match configured {
+        Some((signer, Verdict::SetAside(_))) => stored.set_aside(signer.clone(), now),
+        Some((_, Verdict::InDoubt)) => {
+            notes.set(Note::InDoubt, ca.roots().first().map(Cert::fingerprint).as_deref())
         }
-        Verdict::Keep => {}
+        // Any other change is for the leader, which first checks that the new signer works.
+        Some((signer, Verdict::Keep)) if ca.signer.source().is_none() => {
+            *ca = schedule.propose(ca, signer.clone(), now).unwrap_or(ca.clone());
+        }
+        _ => {}
     }
     stored
 }

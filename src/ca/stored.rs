@@ -1,15 +1,24 @@
 //! All that a CA's Secret holds.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
+use serde::{Deserialize, Serialize, Serializer};
+use serde_json::json;
 
 use super::{
-    Ca, CaSigner,
+    Ca, CaSigner, Next, Source,
     notes::{Note, Notes},
 };
-use crate::pki::Error;
+use crate::{
+    config::duration,
+    pki::{Cert, Error},
+};
 
+/// The kubelet takes up to a minute and a half to bring a changed ConfigMap to a pod.
+pub const PROPAGATION: Duration = Duration::from_mins(2);
+const WANTED: &str = "wanted.json";
+const ISSUED_UNTIL: &str = "issued-until";
 const UNUSED_PREFIX: &str = "unused-";
 
 pub type Data = BTreeMap<String, Vec<u8>>;
@@ -17,29 +26,90 @@ pub type Data = BTreeMap<String, Vec<u8>>;
 #[derive(Clone, PartialEq)]
 pub struct Stored {
     pub ca: Ca,
+    /// `None` for the serving CA, and after an earlier release has written the Secret.
+    pub wanted: Option<Wanted>,
+    /// Whatever was issued for longer than `wanted` allows will have expired by then.
+    pub issued_until: Option<Timestamp>,
     pub notes: Notes,
     /// The entries of CAs that were set aside. They are kept, and never read.
     pub unused: Data,
 }
 
+/// What the config of the current rollout asks for.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Wanted {
+    pub source: Source,
+    /// A certificate of up to this lifetime can be issued without a write to the Secret.
+    #[serde(
+        rename = "maxCertLifetime",
+        serialize_with = "as_text",
+        deserialize_with = "duration::deserialize"
+    )]
+    pub longest: Duration,
+}
+
+fn as_text<S: Serializer>(lifetime: &Duration, to: S) -> Result<S::Ok, S::Error> {
+    to.collect_str(&duration::display(*lifetime))
+}
+
 impl Stored {
     pub fn new(ca: Ca) -> Self {
-        Self { ca, notes: Notes::default(), unused: Data::new() }
+        Self { ca, wanted: None, issued_until: None, notes: Notes::default(), unused: Data::new() }
     }
 
+    /// An optional entry that can't be read counts as absent, since a later release may have written it.
     pub fn decode(mut data: Data, notes: Notes) -> Result<Self, Error> {
         let ca = Ca::decode(|key| data.get(key).map(Vec::as_slice))?;
+        let wanted = data.get(WANTED).and_then(|json| serde_json::from_slice(json).ok());
+        let issued_until =
+            data.get(ISSUED_UNTIL).and_then(|time| str::from_utf8(time).ok()?.trim().parse().ok());
         data.retain(|key, _| key.starts_with(UNUSED_PREFIX));
-        Ok(Self { ca, notes, unused: data })
+        Ok(Self { ca, wanted, issued_until, notes, unused: data })
     }
 
     pub fn encode(&self) -> Data {
-        self.ca
-            .encode()
-            .into_iter()
-            .map(|(key, text)| (key, text.into()))
-            .chain(self.unused.clone())
-            .collect()
+        let mut entries = self.ca.encode();
+        entries.extend(self.wanted.as_ref().map(|wanted| (WANTED.into(), json!(wanted).to_string())));
+        entries.extend(self.issued_until.map(|time| (ISSUED_UNTIL.into(), time.to_string())));
+        entries.into_iter().map(|(key, text)| (key, text.into())).chain(self.unused.clone()).collect()
+    }
+
+    /// Records the config of the current rollout.
+    pub fn want(&mut self, wanted: &Wanted, now: Timestamp) {
+        let Some(Wanted { longest: before, .. }) = self.wanted.replace(wanted.clone()) else { return };
+        if before > wanted.longest {
+            self.issued_until = self.issued_until.max(Some(now + before));
+        } else if before < wanted.longest
+            && let Some(next) = &mut self.ca.next
+        {
+            // A pod that does not have the new root yet can now get a certificate that outlasts the wait.
+            next.switch_at.take_if(|at| *at < now + wanted.longest + PROPAGATION);
+        }
+    }
+
+    /// Calls off a change to a source that is no longer wanted, and returns whether there was one.
+    pub fn cancel_unwanted(&mut self) -> bool {
+        let is_unwanted = |next: &mut Next| {
+            self.wanted.as_ref().is_some_and(|it| next.signer.source().as_ref() != Some(&it.source))
+        };
+        self.ca.next.take_if(is_unwanted).is_some()
+    }
+
+    /// Whether the Secret accounts for a certificate that is issued now and expires at `end`.
+    pub fn covers(&self, end: Timestamp, now: Timestamp) -> bool {
+        Some(end) <= self.issued_until
+            || self.wanted.as_ref().is_none_or(|wanted| end <= now + wanted.longest)
+    }
+
+    /// Accounts for such a certificate under `root`. It adds up to an hour, so that the next ones need no write.
+    pub fn cover(&mut self, root: &Cert, end: Timestamp, now: Timestamp) {
+        if !self.covers(end, now) {
+            self.issued_until = Some(end + (end.duration_since(now) / 10).min(SignedDuration::from_hours(1)));
+        }
+        // The replica may not have heard of the switch yet.
+        if let Some(old) = self.ca.retiring.as_mut().filter(|old| old.roots.contains(root)) {
+            old.retire_at = old.retire_at.max(end);
+        }
     }
 
     /// Lets `signer` take over at once from a CA that nobody trusts any more. The old entries stay under other names,

@@ -13,6 +13,7 @@ use crate::{
         Stored,
         holdup::LastingSecret,
         notes::{Note, Notes},
+        recovery,
         rotation::{self, Schedule, Step},
     },
     cluster::{consumers::Consumers, installed::Installed, namespaces, pods},
@@ -100,7 +101,7 @@ pub async fn run(command: Command) -> Result<()> {
 
 async fn init(store: &CaStore, schedule: &Schedule) -> Result<()> {
     ensure!(store.get().await?.is_none(), "{store} exists; to replace its root, run `gatehouse ca rotate`");
-    store.write(None, &Stored::new(schedule.create(Timestamp::now())?)).await?;
+    store.write(None, &recovery::create(schedule, Vec::new(), Timestamp::now())?).await?;
     let done = if schedule.is_built_in() {
         "Created a new root in"
     } else {
@@ -115,7 +116,10 @@ async fn rotate(installed: &Installed, config: &Config, store: &CaStore, schedul
     let before =
         store.load().await?.with_context(|| format!("{store} does not exist; restore it from a backup"))?.ca;
     let begin = |Stored { ca, .. }: &mut Stored| {
-        if let (None, Some(begun)) = (&ca.next, schedule.take(Step::Begin, ca, Timestamp::now())?) {
+        if ca.next.is_none()
+            && ca.retiring.is_none()
+            && let Some(begun) = schedule.take(Step::Begin, ca, Timestamp::now())?
+        {
             *ca = begun;
         }
         Ok(())
@@ -129,7 +133,7 @@ async fn rotate(installed: &Installed, config: &Config, store: &CaStore, schedul
     {
         print(format!(
             "Apps may hold a Service's Secret until {until:.0}, when the certificate in {name} expires, so the new root won't sign before then. \
-             The old root retires after a second wait of the same length. `gatehouse list -A` shows those Secrets, and `serviceSecrets.maxCertLifetime` caps the wait.\n"
+             The old root retires after a second wait of the same length. `gatehouse list -A` shows those Secrets.\n"
         ))?;
     }
     let stale = pods_that_keep_their_roots(installed).await?;
@@ -157,7 +161,14 @@ async fn import(store: &CaStore, files: &[PathBuf]) -> Result<()> {
     );
     store.write_notes(&[(Note::Import, Some(&Cert::bundle(&certs))), (Note::ImportRefused, None)]).await?;
     let verdict = |notes: &Notes| {
-        notes.get(Note::Import).is_none().then(|| notes.get(Note::ImportRefused).map(|why| message(&why)))
+        // An earlier release does not say which intermediate it has.
+        let is_ours =
+            notes.get(Note::Imported).is_none_or(|it| certs.iter().any(|cert| cert.fingerprint() == it));
+        let overtaken = (!is_ours).then_some("another import came at the same time; run the command again");
+        notes
+            .get(Note::Import)
+            .is_none()
+            .then(|| notes.get(Note::ImportRefused).or(overtaken).map(|why| message(&why)))
     };
     match await_leader(store, verdict).await? {
         Some(why) => bail!("nothing was imported: {why}"),

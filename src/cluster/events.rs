@@ -44,13 +44,14 @@ pub struct Events {
 }
 
 impl Events {
-    /// Events about the operator's Deployment.
-    pub fn new(client: Client, installation: &Installation, instance: &str) -> Self {
+    /// Events about the operator's Deployment. `kubectl describe` shows them only if they have its `uid`.
+    pub fn new(client: Client, installation: &Installation, uid: Option<String>, instance: &str) -> Self {
         let regarding = ObjectReference {
             api_version: Some("apps/v1".into()),
             kind: Some("Deployment".into()),
             namespace: Some(installation.namespace.clone()),
             name: Some(installation.name.clone()),
+            uid,
             ..ObjectReference::default()
         };
         Self { client, instance: format!("{instance:.128}"), regarding, recent_warnings: Arc::default() }

@@ -6,6 +6,7 @@ pub mod ca_bundles;
 pub mod certificate_apis;
 pub mod configurations;
 pub mod consumers;
+pub mod deployment;
 pub mod events;
 pub mod installed;
 pub mod lease;

@@ -3,15 +3,8 @@
 use std::{convert::Infallible, time::Duration};
 
 use futures::{StreamExt, stream};
-use k8s_openapi::api::{
-    apps::v1::{Deployment, ReplicaSet},
-    core::v1::Pod,
-    rbac::v1::ClusterRole,
-};
-use kube::{
-    Api, Client, Resource,
-    core::{ObjectMeta, PartialObjectMeta},
-};
+use k8s_openapi::api::{apps::v1::Deployment, rbac::v1::ClusterRole};
+use kube::{Api, Client, Resource, core::PartialObjectMeta};
 use tokio::sync::watch::Receiver;
 use tracing::warn;
 
@@ -20,14 +13,14 @@ use crate::{
         self, Retry, Retryable,
         api::{backoff::Backoff, watch},
         configurations::ConfigurationApi,
+        deployment,
         events::Events,
         lease,
     },
     config::yaml,
     pki::Cert,
     policy::{
-        registration::{self, Action, ROLLOUT_ANNOTATION, Rollout},
-        value_of,
+        registration::{self, Action, ROLLOUT_ANNOTATION},
         webhooks::{Configuration, ConfigurationId, WebhookSettings},
     },
     telemetry::metrics,
@@ -79,7 +72,12 @@ impl Registrar {
     /// One pass over all configurations. Returns those that it wrote.
     pub async fn reconcile(&self) -> Result<Vec<ConfigurationId>> {
         let live = read_own(&self.client, &self.settings.installation).await?;
-        let rollout = self.rollout().await?;
+        let rollout = deployment::rollout(
+            &self.client,
+            &self.settings.installation.namespace,
+            self.pod_name.as_deref(),
+        )
+        .await?;
         let in_charge =
             registration::is_in_charge(rollout.as_ref(), live.first().and_then(|(_, live)| live.as_ref()));
         let owner = match &self.owner {
@@ -167,16 +165,10 @@ impl Registrar {
         let Some((own, other)) = self.pod_name.as_deref().zip(pod.filter(|pod| is_object_name(pod))) else {
             return Ok(false);
         };
-        let (own, other) = (self.replica_set_of(own).await?, self.replica_set_of(other).await?);
+        let replica_set =
+            |pod| deployment::replica_set_of(&self.client, &self.settings.installation.namespace, pod);
+        let (own, other) = (replica_set(own).await?, replica_set(other).await?);
         Ok(own.zip(other).is_some_and(|(own, other)| own != other))
-    }
-
-    /// By its owner reference, since the name of a pod is cut short when its ReplicaSet's is long.
-    async fn replica_set_of(&self, pod: &str) -> Result<Option<String>> {
-        let pod = Api::<Pod>::namespaced(self.client.clone(), &self.settings.installation.namespace)
-            .get_metadata_opt(pod)
-            .await?;
-        Ok(pod.and_then(|pod| controller_of(&pod.metadata, "ReplicaSet").map(String::from)))
     }
 
     /// Returns when to try again, if it has failed.
@@ -220,27 +212,6 @@ impl Registrar {
                 .await;
         }
     }
-
-    /// A rollback reuses the old ReplicaSet, but gives it the Deployment's newest revision.
-    async fn rollout(&self) -> Result<Option<Rollout>> {
-        let Some(pod) = &self.pod_name else { return Ok(None) };
-        let (client, namespace) = (&self.client, &self.settings.installation.namespace);
-        let pod = Api::<Pod>::namespaced(client.clone(), namespace).get_metadata(pod).await?;
-        let Some(replica_set) = controller_of(&pod.metadata, "ReplicaSet") else { return Ok(None) };
-        let own = Api::<ReplicaSet>::namespaced(client.clone(), namespace).get_metadata(replica_set).await?;
-        let Some(deployment) = controller_of(&own.metadata, "Deployment") else { return Ok(None) };
-        let deployment =
-            Api::<Deployment>::namespaced(client.clone(), namespace).get_metadata(deployment).await?;
-
-        let revision = |meta: &ObjectMeta| {
-            value_of(meta.annotations.as_ref(), "deployment.kubernetes.io/revision")?.parse::<u64>().ok()
-        };
-        // The ReplicaSet gets its revision a moment before the Deployment does.
-        Ok(Some(Rollout {
-            replica_set: replica_set.to_owned(),
-            is_current: revision(&own.metadata) >= revision(&deployment.metadata),
-        }))
-    }
 }
 
 /// The configurations as they are, or an error if one belongs to another running installation.
@@ -271,8 +242,4 @@ pub async fn read_own(
         found.insert(0, (id, live));
     }
     Ok(found)
-}
-
-fn controller_of<'a>(object: &'a ObjectMeta, kind: &str) -> Option<&'a str> {
-    object.owner_references.iter().flatten().find(|owner| owner.kind == kind).map(|owner| owner.name.as_str())
 }

@@ -26,15 +26,22 @@ use std::{
 
 pub use audit::AuditRecord;
 pub use error::{Error, ErrorKind};
+use jiff::Timestamp;
 use kube::Client;
 use parking_lot::Mutex;
-use tokio::sync::{Semaphore, SemaphorePermit, watch};
+use tokio::sync::{Mutex as AsyncMutex, Semaphore, SemaphorePermit, watch};
 
 use self::throttle::{RateLimit, RetrySchedule};
 use crate::{
-    issuer::{Issuer, LiveIssuer, SubjectKey},
+    ca::Stored,
+    cluster::{Retry, Retryable},
+    issuer::{
+        Issuer, LiveIssuer, SubjectKey,
+        store::{self, CaStore},
+    },
     pki::{Cert, CertificateSpec},
     policy::Rules,
+    wellknown::Installation,
 };
 
 /// Requests that are worked on at once. More would only queue at the API server, and time out there.
@@ -76,6 +83,7 @@ pub struct Issuance {
     issuer: LiveIssuer,
     rules: LiveRules,
     own_namespace: String,
+    store: AsyncMutex<CaStore>,
     in_flight: Semaphore,
     retries: Mutex<RetrySchedule>,
     anonymous_records: Mutex<RateLimit>,
@@ -91,13 +99,14 @@ enum Overload {
 }
 
 impl Issuance {
-    pub fn new(client: Client, issuer: LiveIssuer, rules: LiveRules, own_namespace: String) -> Self {
+    pub fn new(client: Client, issuer: LiveIssuer, rules: LiveRules, installation: &Installation) -> Self {
         let limit = || Mutex::new(RateLimit::new(NOISY_RECORDS_PER_SECOND, Instant::now()));
         Self {
+            store: CaStore::workload(&client, installation).into(),
             client,
             issuer,
             rules,
-            own_namespace,
+            own_namespace: installation.namespace.clone(),
             in_flight: Semaphore::new(MAX_IN_FLIGHT),
             retries: Mutex::new(RetrySchedule::new(Instant::now())),
             anonymous_records: limit(),
@@ -117,6 +126,9 @@ impl Issuance {
             let _permit = self.admit()?;
             let Approved { key, spec, output } = requester.authorize(self, &issuer, &mut record).await?;
             record.names = Some(spec.subject.to_string());
+            self.account_for(spec.lifetime, &issuer)
+                .await
+                .map_err(|error| Error::new(ErrorKind::Unavailable, error))?;
             Ok((issuer.sign(&key, &spec).await?, output))
         };
         let result = tokio::time::timeout(DEADLINE, work).await;
@@ -136,6 +148,29 @@ impl Issuance {
         let mut record = AuditRecord { credential: requester.credential(), ..AuditRecord::default() };
         let verdict = requester.authorize(self, &self.issuer(), &mut record).await;
         verdict.inspect_err(|error| record.finish(Err(error), false))
+    }
+
+    /// A rotation waits for what the CA's Secret says was issued, so a longer certificate has to be noted there first.
+    async fn account_for(&self, lifetime: Duration, issuer: &Issuer) -> store::Result<()> {
+        let now = Timestamp::now();
+        let end = (now + lifetime).min(issuer.not_after().unwrap_or(Timestamp::MAX));
+        let Some(root) = issuer.roots.own().first().filter(|_| !issuer.stored.covers(end, now)) else {
+            return Ok(());
+        };
+        // Requests that come together would only conflict with each other.
+        let store = self.store.lock().await;
+        loop {
+            let cover = |stored: &mut Stored| {
+                stored.cover(root, end, now);
+                Ok(())
+            };
+            match store.update(cover).await {
+                Err(error) if error.retry() == Retry::AtOnce => {}
+                // Nothing rotates while the Secret is damaged, and certificates must keep coming.
+                Ok(_) | Err(store::Error::Damaged { .. }) => return Ok(()),
+                Err(error) => return Err(error),
+            }
+        }
     }
 
     /// A request that is refused without an API call releases its permit at once, so a flood of them blocks nobody.

@@ -58,7 +58,7 @@ impl ServingFiles {
             cert: self.cert.clone(),
             source,
         })?;
-        chain.iter().take(1).for_each(|leaf| metrics::expiry("serving_leaf", leaf.not_after));
+        metrics::expiry("serving_leaf", chain.first().map(|leaf| leaf.not_after));
         roots.send_replace(ca);
         Ok(())
     }

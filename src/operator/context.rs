@@ -7,7 +7,7 @@ use kube::Client;
 
 use super::Flags;
 use crate::{
-    cluster::{self, events::Events},
+    cluster::{self, deployment, events::Events},
     config::{BaseUrl, Config, dns_label},
     live::addresses::FixedNames,
     pki::Name,
@@ -38,8 +38,9 @@ impl Context {
         };
         let instance = flags.pod_name.clone().unwrap_or_else(|| format!("process-{}", std::process::id()));
         let client = cluster::connect_for_lists(&cluster, Duration::from_secs(15))?;
+        let uid = deployment::uid(&client, &installation).await.unwrap_or_default();
         let events =
-            Events::new(cluster::connect(&cluster, Duration::from_secs(2))?, &installation, &instance);
+            Events::new(cluster::connect(&cluster, Duration::from_secs(2))?, &installation, uid, &instance);
         Ok(Self { flags, config, installation, instance, client, events, cluster })
     }
 

@@ -156,6 +156,6 @@ impl Services<'_> {
 
     pub fn issuance(&self, client: Client) -> Issuance {
         let (issuer, rules) = (self.workload.issuer.clone(), self.addresses.rules.subscribe());
-        Issuance::new(client, issuer, rules, self.context.installation.namespace.clone())
+        Issuance::new(client, issuer, rules, &self.context.installation)
     }
 }

@@ -58,8 +58,6 @@ pub async fn workload(context: &Context, tasks: &mut Tasks) -> Result<(WorkloadC
     };
     let listener = tls.clone();
     let renewing = renewer.run(move |issuer, _| {
-        issuer.roots.published().first().inspect(|root| metrics::expiry("workload_root", root.not_after));
-        issuer.not_after().inspect(|at| metrics::expiry("workload_issuer", *at));
         let (roots, issuers) = issuer.roots.for_renewal();
         listener
             .trust_clients_of(roots, issuers)
@@ -94,8 +92,7 @@ pub async fn serving(context: &Context, addresses: &Addresses, tasks: &mut Tasks
     let (subject, lifetime) = (addresses.subject.subscribe(), config.ca.serving_cert_lifetime);
     let renewing = ListenerRenewer { tls: tls.clone(), issuer: issuer.clone(), subject, lifetime }.run(
         move |issuer, leaf| {
-            issuer.roots.published().first().inspect(|root| metrics::expiry("serving_root", root.not_after));
-            metrics::expiry("serving_leaf", leaf.not_after);
+            metrics::expiry("serving_leaf", Some(leaf.not_after));
             publish.send_replace(issuer.roots.published().to_vec());
         },
     );
@@ -106,7 +103,15 @@ pub async fn serving(context: &Context, addresses: &Addresses, tasks: &mut Tasks
 fn keeper(context: &Context, store: CaStore, schedule: Schedule, config: IssuerConfig) -> Rc<Keeper> {
     let (client, authority, events) =
         (context.client.clone(), context.names().authority, context.events.clone());
-    Rc::new(Keeper { client, store, schedule, config, authority, events })
+    Rc::new(Keeper {
+        client,
+        store,
+        schedule,
+        config,
+        authority,
+        pod_name: context.flags.pod_name.clone(),
+        events,
+    })
 }
 
 /// Opens a CA's Secret, and keeps following it.

@@ -11,6 +11,7 @@ use crate::{
     cluster::{Retry, Retryable, api::watch},
     issuer::{Issuer, step_ca::StepCa},
     pki,
+    telemetry::metrics,
 };
 
 /// How often step-ca's provisioner is checked.
@@ -44,6 +45,7 @@ impl Keeper {
         let mut changes = pin!(stream::select(edits, additional.changes()).ready_chunks(16));
         let (mut connection, mut pause, mut is_stale) = (Connection::default(), Duration::ZERO, false);
         loop {
+            self.report_expiry(&live.borrow());
             is_stale |= tokio::time::timeout(pause, changes.next()).await.is_ok();
             let (last, mut stored) = (live.borrow().clone(), None);
             if is_stale {
@@ -69,6 +71,16 @@ impl Keeper {
                 }
             }
             pause = if is_stale || connection.failure.is_some() { RETRY_INTERVAL } else { CHECK_INTERVAL };
+        }
+    }
+
+    fn report_expiry(&self, issuer: &Issuer) {
+        let root = issuer.roots.own().first().map(|root| root.not_after);
+        if self.schedule.is_serving {
+            metrics::expiry("serving_root", root);
+        } else {
+            metrics::expiry("workload_root", root);
+            metrics::expiry("workload_issuer", issuer.not_after());
         }
     }
 

@@ -11,13 +11,13 @@ use jiff::Timestamp;
 use super::Keeper;
 use crate::{
     ca::{
-        self, Ca, CaSigner, Change, Facts, Offer, Stored,
+        self, Ca, CaSigner, Change, Facts, Next, Offer, Stored,
         holdup::{Holdup, LastingSecret},
         notes::Note,
-        recovery,
-        rotation::{self, Progress, Schedule, Step},
+        rotation::{self, Schedule},
     },
     cluster::{self, Retry, Retryable, api::backoff::Backoff},
+    config::duration,
     issuer::{Issuer, LiveIssuer, store::Result},
     pki::Cert,
     telemetry::metrics::Counts,
@@ -70,7 +70,7 @@ impl Keeper {
                 ("secret", notes.get(Note::WaitsFor).and(rotation::end_of_wait(ca)).is_some()),
                 (
                     "next_issuer",
-                    ca.next.as_ref().is_some_and(|next| rotation::has_expired(next, Timestamp::now())),
+                    ca.next.as_ref().is_some_and(|next| rotation::awaits_signer(next, Timestamp::now())),
                 ),
                 ("error", stalled.is_some()),
             ];
@@ -106,12 +106,15 @@ impl Keeper {
     ) -> Result<Duration> {
         let (seen, offer) = (&issuer.stored, offer.borrow().clone());
         let decide = |facts: &Facts<'_>| ca::decide(&self.schedule, seen, facts, Timestamp::now());
+        let is_wanted = self.schedule.is_serving || seen.wanted.as_ref() == Some(&self.schedule.wanted);
+        let is_current = !is_wanted && self.is_current().await?;
+        let authority = &self.authority.host;
         let mut facts =
-            Facts { authority: &self.authority.host, offer, progress: Progress::default(), lasting: None };
+            Facts { authority, is_current, offer, is_published: false, unable_for: None, lasting: None };
         // Each further fact costs calls, which may fail, so it is gathered only if the decision depends on it.
         let mut change = decide(&facts)?;
         if change.is_none() {
-            facts.progress = self.progress(issuer, audience, findings).await?;
+            self.look(issuer, audience, findings, &mut facts).await?;
             change = decide(&facts)?;
         }
         let new_end = change.as_ref().and_then(|change| rotation::end_of_wait(&change.stored.ca));
@@ -124,39 +127,47 @@ impl Keeper {
         }
         let Some(change) = change else {
             let calls =
-                |next: &ca::Next| next.switch_at.is_none() || matches!(seen.ca.signer, CaSigner::StepCa(_));
-            return Ok(if seen.ca.next.as_ref().is_some_and(calls) { PROGRESS_CHECK } else { TICK });
+                |next: &Next| next.switch_at.is_none() || matches!(seen.ca.signer, CaSigner::StepCa(_));
+            return Ok(if !is_wanted || seen.ca.next.as_ref().is_some_and(calls) {
+                PROGRESS_CHECK
+            } else {
+                TICK
+            });
         };
         self.write(seen, &change).await?;
         Ok(TICK)
     }
 
-    async fn progress(
+    /// Finds out whether the new root is published, or after that, whether the old signer still works.
+    async fn look(
         &self,
         issuer: &Issuer,
         audience: &impl Audience,
         findings: &mut Findings,
-    ) -> Result<Progress> {
+        facts: &mut Facts<'_>,
+    ) -> Result<()> {
         let (since, ca) = (std::mem::take(findings).unable_since, &issuer.stored.ca);
-        let Some(next) = &ca.next else { return Ok(Progress::default()) };
-        if next.switch_at.is_none() {
-            findings.awaited = audience.awaited(&ca.roots()).await?;
-            return Ok(Progress { is_published: findings.awaited.is_empty(), ..Progress::default() });
+        match &ca.next {
+            Some(Next { switch_at: None, .. }) => {
+                findings.awaited = audience.awaited(&ca.roots()).await?;
+                facts.is_published = findings.awaited.is_empty();
+            }
+            Some(next) if !issuer.can_sign().await => {
+                if since.is_none() {
+                    let patience =
+                        duration::display(self.schedule.following(&issuer.stored, None).patience(ca));
+                    let note = format!(
+                        "the old issuer can't sign, so there are no new certificates for now; unless it comes back, {} takes over in {patience}, or at an earlier time that you put into the entry `switch-at` of {}",
+                        next.signer, self.store
+                    );
+                    self.events.warning("OldIssuerCannotSign", &note).await;
+                }
+                facts.unable_for =
+                    Some(findings.unable_since.insert(since.unwrap_or_else(Instant::now)).elapsed());
+            }
+            _ => {}
         }
-        if issuer.can_sign().await {
-            return Ok(Progress::default());
-        }
-        if since.is_none() {
-            let note = format!(
-                "the old issuer can't sign, so there are no new certificates for now; unless it comes back, {} takes over within two minutes, when pods have the new root",
-                next.signer
-            );
-            self.events.warning("OldIssuerCannotSign", &note).await;
-        }
-        Ok(Progress {
-            is_published: true,
-            unable_for: findings.unable_since.insert(since.unwrap_or_else(Instant::now)).elapsed(),
-        })
+        Ok(())
     }
 
     /// If the Secret has moved on from `seen`, nothing is written, and a later tick decides again.
@@ -167,20 +178,9 @@ impl Keeper {
             }
             Ok(())
         };
-        let what = match self.store.update(replace).await?.and(*step) {
-            None => return Ok(()),
-            Some(Step::SetAside) => {
-                self.report_set_aside(seen, after, recovery::ON_REQUEST).await;
-                return Ok(());
-            }
-            Some(Step::RenewIntermediate) => "the intermediate is renewed".into(),
-            Some(Step::Retire) => "the old root has retired".into(),
-            Some(Step::Propose) => {
-                format!("{} signs, and {}", after.ca.signer, rotation::describe(&after.ca))
-            }
-            Some(_) => rotation::describe(&after.ca),
-        };
-        self.events.normal("CARotation", &format!("{}: {what}", self.store)).await;
+        if let Some(step) = self.store.update(replace).await?.and(*step) {
+            self.announce(step, seen, after).await;
+        }
         Ok(())
     }
 }

@@ -15,13 +15,15 @@ pub mod listener_cert;
 mod open;
 mod source;
 
+use kube::Client;
 pub use leader::Audience;
 
-use kube::Client;
-
 use crate::{
-    ca::{Stored, rotation::Schedule},
-    cluster::{api::backoff::Backoff, events::Events},
+    ca::{
+        Stored, recovery,
+        rotation::{self, Schedule, Step},
+    },
+    cluster::{self, api::backoff::Backoff, deployment, events::Events},
     config::{BaseUrl, IssuerConfig},
     issuer::store::CaStore,
 };
@@ -36,10 +38,35 @@ pub struct Keeper {
     pub config: IssuerConfig,
     /// Where pods reach the operator.
     pub authority: BaseUrl,
+    pub pod_name: Option<String>,
     pub events: Events,
 }
 
 impl Keeper {
+    /// Whether this replica's config is the admin's latest. Outside a Deployment, it has to assume so.
+    async fn is_current(&self) -> cluster::Result<bool> {
+        let rollout =
+            deployment::rollout(&self.client, &self.store.namespace, self.pod_name.as_deref()).await;
+        match rollout {
+            // Roles that were written for an earlier release may not allow the look.
+            Err(error) if matches!(error.code(), Some(403 | 404)) => Ok(true),
+            rollout => Ok(rollout?.is_none_or(|rollout| rollout.is_current)),
+        }
+    }
+
+    async fn announce(&self, step: Step, before: &Stored, after: &Stored) {
+        let (signer, stage) = (&after.ca.signer, rotation::describe(&after.ca));
+        let what = match step {
+            Step::SetAside => return self.report_set_aside(before, after, recovery::ON_REQUEST).await,
+            Step::RenewIntermediate => "the intermediate is renewed".into(),
+            Step::Retire => "the old root has retired".into(),
+            Step::Cancel => format!("the change to {} is called off, and {signer} signs", before.ca.newest()),
+            Step::Propose => format!("{signer} signs, and {stage}"),
+            Step::Begin | Step::Schedule | Step::Switch => stage,
+        };
+        self.events.normal("CARotation", &format!("{}: {what}", self.store)).await;
+    }
+
     async fn report_set_aside(&self, before: &Stored, after: &Stored, why: &str) {
         let signer = &after.ca.signer;
         let what =

@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Secret;
 use tracing::info;
 
 use super::Keeper;
@@ -11,6 +10,7 @@ use crate::{
     ca::{
         CaSigner, Stored,
         recovery::{self, Verdict},
+        rotation::Step,
     },
     cluster::bundle::{self, Bundle},
     https::{client::Client, step::StepClient},
@@ -24,32 +24,53 @@ const ANSWER_DEADLINE: Duration = Duration::from_secs(3);
 impl Keeper {
     /// On a conflict another replica was first, and the next attempt reads what it wrote.
     pub async fn open(&self) -> Result<Stored> {
-        let configured = self.read_signer().await?;
-        let Some(secret) = self.store.get().await? else {
-            return self.create(None, configured.as_ref()).await;
+        let Self { store, schedule, events, .. } = self;
+        let secret = store.get().await?;
+        let found = match secret.as_ref().map(|secret| store.decode(secret)).transpose() {
+            Err(error) if error.is_damage() && schedule.is_serving => None,
+            found => found?,
         };
-        let before = match self.store.decode(&secret) {
-            Err(error) if error.is_damage() && self.schedule.is_serving => {
-                return self.create(Some(secret), None).await;
+        let configured = match self.read_signer().await {
+            // The leader reports it.
+            Err(error)
+                if !matches!(error, Error::Api(_))
+                    && found.as_ref().is_some_and(recovery::can_start_without_source) =>
+            {
+                None
             }
-            decoded => decoded?,
+            read => read?,
         };
-        let Some(configured) = configured else { return Ok(before) };
-        let verdict = self.judge(&before, &configured).await?;
-        let after = recovery::resume(&self.schedule, before.clone(), &configured, verdict, Timestamp::now());
-        if after != before {
-            self.store.write(Some(secret), &after).await?;
+        let before = match found.clone() {
+            Some(stored) => stored,
+            None => self.create().await?,
+        };
+        let is_current = self.is_current().await?;
+        let verdict = match configured.as_ref().filter(|_| is_current) {
+            Some(signer) => self.judge(&before, signer).await?,
+            None => Verdict::Keep,
+        };
+        let configured = configured.as_ref().map(|signer| (signer, verdict));
+        let after = recovery::start(schedule, before.clone(), configured, is_current, Timestamp::now());
+        if found.as_ref() != Some(&after) {
+            store.write(secret.clone(), &after).await?;
         }
-        match verdict {
-            Verdict::Keep => {}
-            Verdict::SetAside(why) => self.report_set_aside(&before, &after, why).await,
-            Verdict::InDoubt => self.events.warning("CAInDoubt", &self.store.explain_doubt(&after.ca)).await,
+        match (secret, found, verdict) {
+            (None, ..) => info!("created a CA in {store}"),
+            (_, None, _) => {
+                events.warning("CARestored", &format!("{store} was damaged, and holds a new CA")).await
+            }
+            (.., Verdict::SetAside(why)) => self.report_set_aside(&before, &after, why).await,
+            (.., Verdict::InDoubt) => events.warning("CAInDoubt", &store.explain_doubt(&after.ca)).await,
+            _ if before.ca.next.is_some() && after.ca.next.is_none() => {
+                self.announce(Step::Cancel, &before, &after).await
+            }
+            _ => {}
         }
         Ok(after)
     }
 
-    async fn create(&self, damaged: Option<Secret>, configured: Option<&CaSigner>) -> Result<Stored> {
-        let Self { client, store, schedule, events, .. } = self;
+    async fn create(&self) -> Result<Stored> {
+        let Self { client, store, schedule, .. } = self;
         // A new root would break every pod, when there may be a backup of the old one.
         if schedule.is_built_in()
             && !schedule.is_serving
@@ -57,15 +78,7 @@ impl Keeper {
         {
             return Err(Error::Lost { secret: store.to_string(), namespace });
         }
-        let stored = recovery::create(schedule, configured, self.published().await?, Timestamp::now())?;
-        store.write(damaged.clone(), &stored).await?;
-        match damaged {
-            Some(_) => {
-                events.warning("CARestored", &format!("{store} was damaged, and holds a new CA")).await
-            }
-            None => info!("created a CA in {store}"),
-        }
-        Ok(stored)
+        Ok(recovery::create(schedule, self.published().await?, Timestamp::now())?)
     }
 
     async fn judge(&self, stored: &Stored, configured: &CaSigner) -> Result<Verdict> {

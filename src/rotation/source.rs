@@ -83,6 +83,7 @@ impl Keeper {
         }
     }
 
+    /// A step-ca that does not sign yet has to answer, for as long as it waits to take over.
     async fn try_step_ca(&self, issuer: &LiveIssuer, connection: &mut Option<StepCa>) -> Offer {
         let signer = match self.read_signer().await {
             Ok(signer) => signer,
@@ -90,7 +91,7 @@ impl Keeper {
         };
         let current = issuer.borrow().clone();
         if let Some(new @ CaSigner::StepCa(access)) = &signer
-            && ca::needs_proof(&current.stored.ca, new)
+            && *new != current.stored.ca.signer
             && let Err(error) = StepCa::reconnect(connection, access).await
         {
             return self.failed("StepCAUnavailable", &error.to_string()).await;
@@ -104,13 +105,17 @@ impl Keeper {
         issuer: &LiveIssuer,
         offer: &RefCell<Offer>,
     ) -> Infallible {
-        let is_due =
-            |newest: &CaSigner| ca::needs_intermediate(newest, &self.schedule.source, Timestamp::now());
+        let is_due = |newest: &CaSigner| {
+            ca::needs_intermediate(newest, &self.schedule.wanted.source, Timestamp::now())
+        };
         let mut backoff = Backoff::default();
         loop {
             // An intermediate exists nowhere else, so it stays on offer until it is stored.
             let is_offered = matches!(&*offer.borrow(), Offer::Signer(signer) if !is_due(signer));
-            if !is_due(issuer.borrow().stored.ca.newest()) {
+            let seen = issuer.borrow().clone();
+            let is_wanted =
+                self.schedule.following(&seen.stored, None).wanted.source == self.schedule.wanted.source;
+            if !is_wanted || !is_due(seen.stored.ca.newest()) {
                 offer.replace(Offer::NothingNew);
                 backoff = Backoff::default();
             } else if !is_offered {

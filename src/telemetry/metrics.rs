@@ -96,8 +96,13 @@ pub fn issuance(credential: &'static str, outcome: &'static str) {
     METRICS.issuances.get_or_create(&[("credential", credential), ("outcome", outcome)]).inc();
 }
 
-pub fn expiry(certificate: &'static str, at: Timestamp) {
-    METRICS.expiry.get_or_create(&[("certificate", certificate)]).set(at.as_second());
+/// `None` removes the series.
+pub fn expiry(certificate: &'static str, at: Option<Timestamp>) {
+    let labels = [("certificate", certificate)];
+    match at {
+        Some(at) => drop(METRICS.expiry.get_or_create(&labels).set(at.as_second())),
+        None => drop(METRICS.expiry.remove(&labels)),
+    }
 }
 
 pub fn repair(configuration: &'static str) {

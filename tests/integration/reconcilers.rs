@@ -129,7 +129,7 @@ fn publishes_bundles_that_it_may_not_list() {
     operator.stop();
     site.revoke("list", "configmaps");
     let operator = site.replica(&[]);
-    operator.await_log(&["can't watch trust bundles", "forbidden"]);
+    operator.await_log(&["can't watch /api/v1/configmaps", "forbidden"]);
     site.enabled_namespace("later");
     assert_eq!(site.bundle("later"), unbase64(&site.get(WORKLOAD_CA).unwrap()["data"]["root.crt"]));
 }

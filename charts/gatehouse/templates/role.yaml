@@ -39,7 +39,6 @@ rules:
     resourceNames: [{{ quote . }}]
     verbs: [get, list, watch]
   {{- end }}
-  {{- if .Values.webhooks.register }}
   # A replica finds out which rollout it belongs to...
   - apiGroups: [apps]
     resources: [replicasets]
@@ -49,7 +48,6 @@ rules:
     resources: [deployments]
     resourceNames: [{{ quote $name }}]
     verbs: [get, list, watch]
-  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

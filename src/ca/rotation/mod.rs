@@ -11,28 +11,29 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::{Ca, CaSigner, Next, Retiring, Source};
+use super::{
+    Ca, CaSigner, Next, Retiring, Source, Stored,
+    stored::{PROPAGATION, Wanted},
+};
 use crate::{
-    config::Config,
+    config::{CaConfig, Config},
     pki::{self, CaKeyPair, Cert},
 };
 
 /// Past this share of the signer's lifetime, the switch no longer waits for everyone to have the new root.
 const FORCED_SWITCH_AGE: f64 = 0.95;
-/// The kubelet takes up to a minute and a half to bring a changed ConfigMap to a pod.
-const PROPAGATION: Duration = Duration::from_mins(2);
+/// Several times what a node drain takes.
+const LONGEST_OUTAGE: Duration = Duration::from_mins(30);
 const MAX_FORMER_ISSUERS: usize = 16;
 
 #[derive(Clone, Debug)]
 pub struct Schedule {
     /// Only the operator's own webhook configurations trust the serving CA, so it can safely be replaced.
     pub is_serving: bool,
-    /// Where the admin wants signers to come from.
-    pub source: Source,
+    pub wanted: Wanted,
     root_lifetime: Duration,
     intermediate_lifetime: Duration,
-    /// How long everyone needs to learn of a new root, and to stop using the old one.
-    overlap: Duration,
+    issued_until: Option<Timestamp>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,6 +41,8 @@ pub enum Step {
     RenewIntermediate,
     /// Proposes a new built-in root.
     Begin,
+    /// Withdraws a signer from a source that is no longer wanted.
+    Cancel,
     /// Takes a signer that the source offers.
     Propose,
     Schedule,
@@ -54,73 +57,76 @@ pub enum Step {
 pub struct Progress {
     /// Everyone who must trust the CA has been given all of its roots.
     pub is_published: bool,
-    /// For how long the old signer has been unable to sign since then.
-    pub unable_for: Duration,
+    /// How long the old signer has been unable to sign since then. `None` while it can.
+    pub unable_for: Option<Duration>,
+    /// The source of the new signer has answered, and reports no problem.
+    pub source_works: bool,
 }
 
 impl Schedule {
-    /// Within the longest lifetime, every renewer fetches the roots and every old leaf expires.
-    /// The margin is for replicas that hear of a step late.
     pub fn workload(config: &Config) -> Self {
-        let longest = config.lifetimes().max;
-        Self {
-            is_serving: false,
-            source: Source::from(&config.issuer()),
-            root_lifetime: config.ca.root_lifetime,
-            intermediate_lifetime: config.ca.intermediate_lifetime,
-            overlap: longest + (longest / 10).min(Duration::from_mins(5)),
-        }
+        // It is stored in whole seconds.
+        let longest =
+            Duration::from_secs((config.lifetimes().max + Duration::from_nanos(999_999_999)).as_secs());
+        let wanted = Wanted { source: Source::from(&config.issuer()), longest };
+        let CaConfig { root_lifetime, intermediate_lifetime, .. } = config.ca;
+        Self { is_serving: false, wanted, root_lifetime, intermediate_lifetime, issued_until: None }
     }
 
-    /// API servers and replicas follow by watch, so minutes are plenty.
+    /// API servers and replicas follow by watch, and replace the listener's certificate at once, so minutes are plenty.
     pub fn serving(config: &Config) -> Self {
-        Self {
-            is_serving: true,
-            source: Source::BuiltIn,
-            root_lifetime: config.ca.serving_root_lifetime,
-            intermediate_lifetime: config.ca.intermediate_lifetime,
-            overlap: (config.ca.serving_root_lifetime / 10).min(Duration::from_mins(10)),
-        }
+        let root_lifetime = config.ca.serving_root_lifetime;
+        let wanted =
+            Wanted { source: Source::BuiltIn, longest: (root_lifetime / 10).min(Duration::from_mins(10)) };
+        Self { is_serving: true, wanted, root_lifetime, ..Self::workload(config) }
+    }
+
+    /// Takes the source and the waits from the Secret, and not from this replica's config. `seen` is the expiry of a
+    /// certificate that the Secret may not account for, such as one from an earlier release.
+    pub fn following(&self, stored: &Stored, seen: Option<Timestamp>) -> Self {
+        let wanted = stored.wanted.clone().unwrap_or_else(|| Wanted {
+            source: stored.ca.newest().source().unwrap_or(self.wanted.source.clone()),
+            longest: self.wanted.longest,
+        });
+        Self { wanted, issued_until: stored.issued_until.max(seen), ..*self }
     }
 
     pub fn is_built_in(&self) -> bool {
-        self.source == Source::BuiltIn
+        self.wanted.source == Source::BuiltIn
     }
 
-    pub fn is_past_overlap(&self, time: Timestamp, now: Timestamp) -> bool {
-        time > now + self.overlap
+    /// How long a wait lasts if only pods have certificates. The margin is for replicas and pods that hear of a step late.
+    pub fn overlap(&self) -> Duration {
+        let margin = (self.wanted.longest / 10).clamp(PROPAGATION, Duration::from_mins(5));
+        self.wanted.longest + if self.is_serving { Duration::ZERO } else { margin }
     }
 
-    /// With an overlap that lasts at least until `time`.
-    pub fn with_overlap_until(&self, time: Option<Timestamp>, now: Timestamp) -> Self {
-        let left = time.and_then(|time| Duration::try_from(time.duration_since(now)).ok());
-        Self { overlap: self.overlap.max(left.unwrap_or_default()), ..self.clone() }
+    /// When everything that was issued up to now will have expired. By then every app has also loaded today's roots.
+    pub fn end_of_overlap(&self, now: Timestamp) -> Timestamp {
+        let margin = self.overlap().saturating_sub(self.wanted.longest);
+        (now + self.wanted.longest).max(self.issued_until.unwrap_or(now)) + margin
     }
 
-    /// A new CA with no earlier roots. Unless it is built in, it has no signer until its source proposes one.
+    /// A new built-in CA.
     pub fn create(&self, now: Timestamp) -> Result<Ca, pki::Error> {
-        Ok(Ca::new(if self.is_built_in() {
-            self.built_in(self.root(now)?, now)?
-        } else {
-            CaSigner::Absent { roots: Vec::new() }
-        }))
+        Ok(Ca::new(self.built_in(self.root(now)?, now)?))
     }
 
     pub fn due(&self, ca: &Ca, progress: Progress, now: Timestamp) -> Option<Step> {
-        let is_steady = ca.next.is_none() && ca.retiring.is_none();
-        let wants_root = match ca.newest() {
-            CaSigner::BuiltIn { root, .. } => is_steady && now >= root.cert.renewal_due(),
+        let needs_root = match (ca.newest(), &ca.next) {
+            (CaSigner::BuiltIn { root, .. }, None) => now >= root.cert.renewal_due(),
+            // It has waited so long that another would have to follow at once.
+            (CaSigner::BuiltIn { root, .. }, Some(_)) => now >= root.cert.overdue_at(),
             _ => true,
         };
-        match (ca.next.as_ref().filter(|next| !has_expired(next, now)), &ca.retiring, &ca.signer) {
-            _ if self.is_built_in() && wants_root => Some(Step::Begin),
-            (Some(_), ..) if Self::is_urgent(ca, now) => Some(Step::Switch),
-            (Some(Next { switch_at: Some(at), .. }), ..)
-                if now >= *at || progress.unable_for >= PROPAGATION.min(self.overlap) =>
+        match (&ca.next, &ca.retiring, &ca.signer) {
+            _ if self.is_built_in() && needs_root => Some(Step::Begin),
+            (Some(next), ..) if self.may_switch(ca, next, progress, now) => Some(Step::Switch),
+            (Some(next @ Next { switch_at: None, .. }), ..)
+                if progress.is_published && !has_expired(next, now) =>
             {
-                Some(Step::Switch)
+                Some(Step::Schedule)
             }
-            (Some(Next { switch_at: None, .. }), ..) if progress.is_published => Some(Step::Schedule),
             (_, Some(old), _) if now >= old.retire_at => Some(Step::Retire),
             // An intermediate that ends with its root can't be replaced by a longer one.
             (.., CaSigner::BuiltIn { root, intermediate: Some(CaKeyPair { cert, .. }) })
@@ -130,6 +136,38 @@ impl Schedule {
             }
             _ => None,
         }
+    }
+
+    /// The switch destroys the old key, so the new signer has to work.
+    fn may_switch(&self, ca: &Ca, next: &Next, progress: Progress, now: Timestamp) -> bool {
+        let is_gone = next.switch_at.and(progress.unable_for).is_some_and(|time| time >= self.patience(ca));
+        let cannot_wait = is_gone || Self::is_urgent(ca, now);
+        let works = match next.signer {
+            CaSigner::BuiltIn { .. } => true,
+            // A key can sign without its source, but nothing would renew it.
+            CaSigner::Key(_) => progress.source_works || cannot_wait || now >= self.latest_switch(ca),
+            CaSigner::StepCa(_) | CaSigner::Absent { .. } => progress.source_works,
+        };
+        let is_time = cannot_wait || next.switch_at.is_some_and(|at| now >= at);
+        is_time && works && self.lasts((!is_gone).then_some(&ca.signer), &next.signer, now)
+    }
+
+    /// Whether `new` has enough of its life left to take over from `old`.
+    fn lasts(&self, old: Option<&CaSigner>, new: &CaSigner, now: Timestamp) -> bool {
+        let old_end = match old {
+            None | Some(CaSigner::Absent { .. }) => now,
+            Some(old) => old.limit().map_or(Timestamp::MAX, |cert| cert.not_after.max(now)),
+        };
+        new.limit()
+            .is_none_or(|cert| now < cert.overdue_at() || cert.not_after > old_end.min(now + self.overlap()))
+    }
+
+    /// How long an old signer that can't sign is waited for. A step-ca may come back, unless it now has another root.
+    /// Certificates are renewed with a third of their life left, so running pods can bear an outage of a quarter.
+    pub fn patience(&self, ca: &Ca) -> Duration {
+        let may_return =
+            matches!(ca.signer, CaSigner::StepCa(_)) && ca.signer.source() != ca.newest().source();
+        (self.wanted.longest / 4).min(if may_return { LONGEST_OUTAGE } else { PROPAGATION })
     }
 
     /// Whether the signer is so close to expiry that the switch can't wait. With an external CA, the last 5%
@@ -143,12 +181,20 @@ impl Schedule {
         })
     }
 
-    /// After the overlap, or sooner if the old signer would not last, so that its leaves can be renewed in time.
+    /// The last moment at which the old signer's leaves can still be renewed in good time.
+    fn latest_switch(&self, ca: &Ca) -> Timestamp {
+        let latest = |cert: &Cert| cert.at_age(FORCED_SWITCH_AGE).max(cert.not_after - self.overlap() / 2);
+        ca.signer.limit().map_or(Timestamp::MAX, latest)
+    }
+
+    /// The switch comes after the overlap, or sooner if the old signer or a new built-in root would not last.
     fn switch_time(&self, ca: &Ca, now: Timestamp) -> Timestamp {
-        let latest = ca.signer.limit().map_or(Timestamp::MAX, |cert| {
-            cert.at_age(FORCED_SWITCH_AGE).max(cert.not_after - self.overlap / 2)
-        });
-        (now + self.overlap).min(latest.max(now + PROPAGATION))
+        let time = self.end_of_overlap(now).min(self.latest_switch(ca).max(now + PROPAGATION));
+        if let CaSigner::BuiltIn { root, .. } = ca.newest() {
+            time.min(root.cert.renewal_due())
+        } else {
+            time
+        }
     }
 
     /// `None` when the step does not apply to the stage.
@@ -158,30 +204,16 @@ impl Schedule {
             (Step::RenewIntermediate, CaSigner::BuiltIn { root, .. }, _) => {
                 after.signer = self.built_in(root.clone(), now)?;
             }
-            (Step::Begin, CaSigner::BuiltIn { .. }, Some(next))
-                if !matches!(next.signer, CaSigner::BuiltIn { .. }) =>
-            {
-                after.next = None;
-            }
-            (Step::Begin, CaSigner::BuiltIn { .. }, _) if ca.next.is_some() || ca.retiring.is_some() => {
-                return Ok(None);
-            }
             (Step::Begin, signer, _) if signer.roots().is_empty() => {
                 after.signer = self.built_in(self.root(now)?, now)?;
             }
             (Step::Begin, ..) => {
-                after.next = Some(Next {
-                    signer: CaSigner::BuiltIn { root: self.root(now)?, intermediate: None },
-                    switch_at: None,
-                });
+                let signer = CaSigner::BuiltIn { root: self.root(now)?, intermediate: None };
+                after.next = Some(Next { signer, switch_at: None });
             }
             (Step::Schedule, _, Some(next)) => next.switch_at = Some(self.switch_time(ca, now)),
             (Step::Switch, _, Some(Next { signer, .. })) => {
                 let signer = match signer.clone() {
-                    // After a very long outage, the root that was waiting has expired as well.
-                    CaSigner::BuiltIn { root, .. } if root.cert.not_after <= now => {
-                        self.built_in(self.root(now)?, now)?
-                    }
                     CaSigner::BuiltIn { root, .. } => self.built_in(root, now)?,
                     other => other,
                 };
@@ -200,7 +232,7 @@ impl Schedule {
     pub fn propose(&self, ca: &Ca, signer: CaSigner, now: Timestamp) -> Option<Ca> {
         let after = if signer == ca.signer {
             Ca { next: None, ..ca.clone() }
-        } else if is_trusted(ca, &signer) {
+        } else if is_trusted(ca, &signer) && self.lasts(Some(&ca.signer), &signer, now) {
             self.switch(ca.clone(), signer, now)
         } else {
             let same_roots = ca
@@ -233,8 +265,8 @@ impl Schedule {
 
         let is_dropped = |root: &&Cert| !ca.signer.roots().contains(root);
         let dropped: Vec<_> = old.roots().iter().filter(is_dropped).collect();
-        // No leaf outlives its root, and the next built-in rotation can't begin until this one ends.
-        let ends = dropped.iter().map(|root| root.not_after.min(now + self.overlap));
+        // No leaf outlives its root.
+        let ends = dropped.iter().map(|root| root.not_after.min(self.end_of_overlap(now)));
         let retire_at = ends.chain(earlier.as_ref().map(|it| it.retire_at)).max();
         let roots: Vec<_> = dropped
             .into_iter()
@@ -264,9 +296,14 @@ impl Schedule {
     }
 }
 
-/// An expired built-in root is generated again at the switch. Any other pending signer must be renewed by its source.
-pub fn has_expired(next: &Next, now: Timestamp) -> bool {
+/// Whether the pending signer has to be renewed by its source. A built-in root is replaced before it comes to that.
+fn has_expired(next: &Next, now: Timestamp) -> bool {
     matches!(next.signer, CaSigner::Key(_)) && next.signer.limit().is_some_and(|cert| cert.not_after <= now)
+}
+
+/// Whether the switch is held up by the new signer.
+pub fn awaits_signer(next: &Next, now: Timestamp) -> bool {
+    has_expired(next, now) || next.switch_at.is_some_and(|at| now >= at + Duration::from_secs(10))
 }
 
 /// When the current stage ends, if it is only waiting for that time.

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use super::{MINUTE, Outcome, world::World};
 use crate::{
-    ca::{CaSigner, Source, Stored},
+    ca::{CaSigner, Source, Stored, notes::Note},
     pki::{Cert, PrivateKey},
     workload::record::{CertificateRecord, Issued, State},
 };
@@ -22,7 +22,7 @@ impl World {
         if !self.is_rolled_out() {
             self.disturbed_at = now;
         }
-        let wanted = self.sources.iter().filter(|it| it.source == self.deployed.schedule.source);
+        let wanted = self.sources.iter().filter(|it| it.source == self.deployed.schedule.wanted.source);
         let has_worked_since = wanted.map(|it| it.fails_until).fold(since.max(self.disturbed_at), Ord::max);
         // A step-ca may come back, so it is waited for.
         let patience = if matches!(signer, CaSigner::StepCa(_)) { 45 * MINUTE } else { 5 * MINUTE };
@@ -58,6 +58,8 @@ impl World {
                 let is_hurried = self.hurried_roots.contains(root);
                 ensure(is_hurried || is_in_bundles, "a root signed before it had reached the pods")?;
                 ensure(is_hurried, "a root signed while an app that reads its roots once lacked it")?;
+                let is_told = self.stored.notes.time(Note::CutShort) > Some(self.now);
+                ensure(is_told, "a wait was cut short, and `status` does not say so")?;
             }
         }
         Ok(())
@@ -99,6 +101,10 @@ impl World {
     }
 
     fn check_switch(&mut self, old: &CaSigner, new: &CaSigner) -> Outcome {
+        // The first root after `ca init` ends the trust in all that went before.
+        if old.roots().is_empty() {
+            self.cut_off();
+        }
         let (old_end, new_end) = (self.signs_until(old), self.signs_until(new));
         ensure(old_end.is_none() || new_end.is_some(), "a signer that can't sign replaced one that can")?;
         let is_past =
@@ -142,7 +148,7 @@ impl World {
         let ca = &self.stored.ca;
         self.is_rolled_out()
             && (ca.next.is_none() && ca.retiring.is_none() && *self.consumers.delivered == ca.roots())
-            && ca.signer.source().as_ref() == Some(&self.deployed.schedule.source)
+            && ca.signer.source().as_ref() == Some(&self.deployed.schedule.wanted.source)
             && self.signs_until(&ca.signer).is_some()
     }
 }

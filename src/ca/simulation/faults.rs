@@ -7,7 +7,10 @@ use super::{
     consumers::KUBELET_DELAY,
     world::{Values, World},
 };
-use crate::ca::{Stored, rotation::Step};
+use crate::ca::{
+    Stored, recovery,
+    rotation::{self, Step},
+};
 
 #[derive(Clone, Copy, Debug)]
 enum Fault {
@@ -15,6 +18,8 @@ enum Fault {
     ChangeLifetimes,
     /// With `helm rollback`, which keeps the old replicas that are still running.
     RollBack,
+    /// An earlier release writes the Secret, and drops the entries that it does not know.
+    RollBackRelease,
     KillLeader,
     SourceFails,
     SourceRotatesRoot,
@@ -30,15 +35,19 @@ impl World {
         use Fault::*;
         let usual =
             [ChangeSource, ChangeLifetimes, RollBack, KillLeader, SourceFails, SourceRotatesRoot, Rotate];
-        let all =
-            [&usual[..], &usual, &[ChangeSource, ChangeSource, SourceFails, EndWait, Restore, Init]].concat();
+        let all = [
+            &usual[..],
+            &usual,
+            &[ChangeSource, ChangeSource, SourceFails, EndWait, Restore, Init, RollBackRelease],
+        ]
+        .concat();
         let (fault, now, deployed) = (self.rng.choice(all).unwrap(), self.now, self.deployed.clone());
         self.note(format_args!("{fault:?}"));
         if self.rng.bool() {
             self.backup = self.stored.clone();
         }
-        let involved = [self.stored.ca.signer.source(), Some(deployed.schedule.source.clone())];
-        let source = self.rng.choice(involved).flatten().unwrap_or(deployed.schedule.source.clone());
+        let involved = [self.stored.ca.signer.source(), Some(deployed.schedule.wanted.source.clone())];
+        let source = self.rng.choice(involved).flatten().unwrap_or(deployed.schedule.wanted.source.clone());
         match fault {
             ChangeSource | ChangeLifetimes => {
                 let issuer = if matches!(fault, ChangeSource) { self.draw_issuer() } else { deployed.issuer };
@@ -47,6 +56,13 @@ impl World {
                 self.deploy(Values::new(issuer, lifetimes).into());
             }
             RollBack => self.deploy(self.previous.clone()),
+            // That release keeps no account, so only what its config allows can be waited for afterward.
+            RollBackRelease => {
+                let is_usual = |until| until <= now + deployed.pod_lifetime;
+                if self.is_steady() && self.consumers.certificates.iter().all(|it| is_usual(it.until)) {
+                    self.edit(|stored| (stored.wanted, stored.issued_until) = (None, None));
+                }
+            }
             KillLeader => {
                 let Some(index) = self.leader.as_ref().map(|leader| leader.replica) else { return };
                 self.stop(index);
@@ -60,7 +76,11 @@ impl World {
                 let root = self.new_root();
                 self.outside(&source).into_iter().for_each(|it| it.root = root.clone());
             }
-            Rotate if deployed.schedule.is_built_in() && self.stored.ca.next.is_none() => {
+            Rotate
+                if deployed.schedule.is_built_in()
+                    && rotation::end_of_wait(&self.stored.ca).is_none()
+                    && self.stored.ca.next.is_none() =>
+            {
                 if let Some(begun) = deployed.schedule.take(Step::Begin, &self.stored.ca, now).unwrap() {
                     self.supplied_roots.extend_from_slice(begun.newest().roots());
                     self.edit(|stored| stored.ca = begun);
@@ -90,7 +110,7 @@ impl World {
 
     /// The admin stops the replicas, deletes the Secret, and runs `gatehouse ca init`.
     pub fn init(&mut self) {
-        let new = Stored::new(self.deployed.schedule.create(self.now).unwrap());
+        let new = recovery::create(&self.deployed.schedule, Vec::new(), self.now).unwrap();
         self.supplied_roots.extend(new.ca.roots());
         self.cut_off();
         self.edit(|stored| *stored = new);
@@ -118,7 +138,7 @@ impl World {
     }
 
     /// The cut also takes what is issued until every replica and every pod has heard of it.
-    fn cut_off(&mut self) {
+    pub fn cut_off(&mut self) {
         self.consumers.cut_off();
         self.cutting_until = self.now + 2 * MINUTE + KUBELET_DELAY;
     }

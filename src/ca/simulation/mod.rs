@@ -39,7 +39,6 @@ fn seeds() -> Range<u64> {
 }
 
 #[test]
-#[ignore = "it finds faults that are not fixed yet"]
 fn the_ca_keeps_its_promises_in_every_world() {
     let (seeds, threads) = (seeds(), std::thread::available_parallelism().unwrap().get());
     let run = |share| {

@@ -8,7 +8,7 @@ use super::{
     MINUTE, Outcome, SECOND, between,
     world::{Values, World},
 };
-use crate::ca::{self, Facts, Offer, Stored, holdup::LastingSecret, recovery, rotation::Progress};
+use crate::ca::{self, Facts, Offer, Stored, holdup::LastingSecret, recovery};
 
 pub struct Replica {
     pub values: Rc<Values>,
@@ -58,20 +58,23 @@ impl World {
     fn start(&mut self, index: usize) -> Outcome {
         let Replica { values, view, .. } = &self.replicas[index];
         let values = if view.is_some() { &self.deployed } else { values }.clone();
-        let Ok(configured) = self.read_signer(&values.schedule.source) else {
-            self.replicas[index].starts_at = self.outside(&values.schedule.source).map(|it| it.fails_until);
-            return self.check_failed_start();
+        let configured = match self.read_signer(&values.schedule.wanted.source) {
+            Err(()) if !recovery::can_start_without_source(&self.stored) => {
+                self.replicas[index].starts_at =
+                    self.outside(&values.schedule.wanted.source).map(|it| it.fails_until);
+                return self.check_failed_start();
+            }
+            read => read.unwrap_or_default(),
         };
         let is_current = Rc::ptr_eq(&values, &self.deployed);
-        let mut stored = Stored::clone(&self.stored);
-        if let Some(configured) = configured {
-            let verdict = recovery::judge(&stored, &configured, &self.consumers.published, None);
-            stored = recovery::resume(&values.schedule, stored, &configured, verdict, self.now);
-        }
-        self.note(format_args!("replica {index} starts, for {:?}", values.schedule.source));
+        let judge = |signer| (signer, recovery::judge(&self.stored, signer, &self.consumers.published, None));
+        let stored = Stored::clone(&self.stored);
+        let stored =
+            recovery::start(&values.schedule, stored, configured.as_ref().map(judge), is_current, self.now);
+        self.note(format_args!("replica {index} starts, for {:?}", values.schedule.wanted.source));
         self.stop(index);
         if is_current {
-            self.wanted = Some(values.schedule.source.clone());
+            self.wanted = Some(values.schedule.wanted.source.clone());
         }
         self.write(stored)?;
         let starts_at = (!is_current).then(|| self.now + between(&mut self.rng, SECOND, 5 * MINUTE));
@@ -91,12 +94,11 @@ impl World {
         let mut leader = self.leader.take().unwrap();
         self.consumers.publish(seen.ca.roots(), now);
 
-        leader.offer = self.ask(&values.schedule.source, &seen, leader.offer);
+        leader.offer = self.ask(&values.schedule.wanted.source, &seen, leader.offer);
         let is_scheduled = seen.ca.next.as_ref().is_some_and(|next| next.switch_at.is_some());
         let is_unable = is_scheduled && self.signs_until(&seen.ca.signer).is_none();
         leader.unable_since = is_unable.then(|| leader.unable_since.unwrap_or(now));
-        let unable_for =
-            leader.unable_since.map_or(Duration::ZERO, |since| now.duration_since(since).unsigned_abs());
+        let unable_for = leader.unable_since.map(|since| now.duration_since(since).unsigned_abs());
         let lasting = self
             .consumers
             .secret
@@ -105,7 +107,9 @@ impl World {
         let facts = Facts {
             authority: &self.authority,
             offer: leader.offer.clone(),
-            progress: Progress { is_published: true, unable_for },
+            is_current: Rc::ptr_eq(&values, &self.deployed),
+            is_published: true,
+            unable_for,
             lasting: lasting.map(|until| LastingSecret { name: "shop/web-tls".into(), until }),
         };
         let change = ca::decide(&values.schedule, &seen, &facts, now).unwrap();
@@ -114,7 +118,7 @@ impl World {
             return Ok(());
         }
         if Rc::ptr_eq(&values, &self.deployed) {
-            self.wanted = Some(values.schedule.source.clone());
+            self.wanted = Some(values.schedule.wanted.source.clone());
         }
         let Some(change) = change else { return Ok(()) };
         self.note(format_args!("replica {index} writes {:?}", change.step));
@@ -136,15 +140,15 @@ impl World {
 
     fn sign(&mut self, seen: &Stored, lifetime: Duration, is_secret: bool) -> Option<Timestamp> {
         let until = self.signs_until(&seen.ca.signer)?.min(self.now + lifetime);
+        let root = seen.ca.signer.roots().first()?;
+        if !seen.covers(until, self.now) {
+            let now = self.now;
+            self.edit(|stored| stored.cover(root, until, now));
+        }
         let roots = if is_secret { Rc::new(seen.ca.roots()) } else { self.consumers.delivered.clone() };
         // A pod does not start before its namespace has a bundle.
         if !self.consumers.delivered.is_empty() {
-            self.consumers.start(
-                seen.ca.signer.roots().first()?,
-                &roots,
-                until,
-                self.now < self.cutting_until,
-            );
+            self.consumers.start(root, &roots, until, self.now < self.cutting_until);
         }
         Some(until)
     }

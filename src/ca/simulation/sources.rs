@@ -112,9 +112,7 @@ impl World {
             (Source::Vault(_), _) => {
                 Offer::Signer(CaSigner::Key(self.outside(source).unwrap().certify(None, now)))
             }
-            (Source::StepCa(_), Ok(Some(signer)))
-                if ca::needs_proof(&seen.ca, &signer) && self.is_down(source) =>
-            {
+            (Source::StepCa(_), Ok(Some(signer))) if signer != seen.ca.signer && self.is_down(source) => {
                 failed
             }
             (_, Ok(signer)) => signer.map_or(Offer::NothingNew, Offer::Signer),
@@ -125,7 +123,7 @@ impl World {
     /// The admin has the request signed whenever the imported intermediate is missing or getting old.
     pub fn import(&mut self) {
         let (now, stored) = (self.now, self.stored.clone());
-        if self.deployed.schedule.source != Source::Imported || self.is_down(&Source::Imported) {
+        if self.deployed.schedule.wanted.source != Source::Imported || self.is_down(&Source::Imported) {
             return;
         }
         let outside = self.outside(&Source::Imported).unwrap();

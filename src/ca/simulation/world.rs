@@ -65,6 +65,8 @@ pub struct World {
     pub consumers: Consumers,
     /// The times at which the stored CA could call for a step.
     milestones: Vec<Timestamp>,
+    /// When the CA or the world last changed. While nothing can sign, the clock takes growing steps from there.
+    changed_at: Timestamp,
 
     /// The source that the operator has been told of last.
     pub wanted: Option<Source>,
@@ -114,6 +116,7 @@ impl World {
             leader: None,
             consumers: Consumers::default(),
             milestones: Vec::new(),
+            changed_at: START,
             wanted: None,
             supplied_roots: Vec::new(),
             has_deadline: false,
@@ -137,7 +140,7 @@ impl World {
                 self.tick(at)?;
             }
             self.cause_fault();
-            self.disturbed_at = self.now;
+            (self.disturbed_at, self.changed_at) = (self.now, self.now);
             self.tick(self.now + SECOND)?;
         }
         let deadline = self.now + 20 * self.scale;
@@ -170,9 +173,7 @@ impl World {
             self.consumers.on_the_way.front().map(|(at, _)| *at),
             self.unable_since.map(|since| {
                 self.now
-                    + (self.now.duration_since(since.max(self.disturbed_at)) / 3)
-                        .unsigned_abs()
-                        .max(MINUTE / 2)
+                    + (self.now.duration_since(since.max(self.changed_at)) / 3).unsigned_abs().max(MINUTE / 2)
             }),
             self.outside_root_due(),
         ];
@@ -181,7 +182,7 @@ impl World {
     }
 
     fn outside_root_due(&self) -> Option<Timestamp> {
-        let outside = self.sources.iter().find(|it| it.source == self.deployed.schedule.source)?;
+        let outside = self.sources.iter().find(|it| it.source == self.deployed.schedule.wanted.source)?;
         Some(outside.root.cert.renewal_due())
     }
 
@@ -200,7 +201,7 @@ impl World {
         change(&mut after);
         if after.ca != self.stored.ca {
             self.note(format_args!("    {} signs, and {}", after.ca.signer, rotation::describe(&after.ca)));
-            self.milestones = milestones(&after.ca);
+            (self.milestones, self.changed_at) = (milestones(&after.ca), self.now);
         }
         self.stored = after.into();
         for replica in &mut self.replicas {

@@ -10,10 +10,7 @@ use super::{
     Ca, CaSigner, Next, Source,
     notes::{Note, Notes},
 };
-use crate::{
-    config::duration,
-    pki::{Cert, Error},
-};
+use crate::{config::duration, pki::Error};
 
 /// The kubelet takes up to a minute and a half to bring a changed ConfigMap to a pod.
 pub const PROPAGATION: Duration = Duration::from_mins(2);
@@ -101,13 +98,22 @@ impl Stored {
             || self.wanted.as_ref().is_none_or(|wanted| end <= now + wanted.longest)
     }
 
-    /// Accounts for such a certificate under `root`. It adds up to an hour, so that the next ones need no write.
-    pub fn cover(&mut self, root: &Cert, end: Timestamp, now: Timestamp) {
+    /// Accounts for such a certificate from a replica that has `seen` this or an earlier CA. It adds up to an hour, so that
+    /// the next ones need no write.
+    pub fn cover(&mut self, seen: &Ca, end: Timestamp, now: Timestamp) {
         if !self.covers(end, now) {
             self.issued_until = Some(end + (end.duration_since(now) / 10).min(SignedDuration::from_hours(1)));
         }
-        // The replica may not have heard of the switch yet.
-        if let Some(old) = self.ca.retiring.as_mut().filter(|old| old.roots.contains(root)) {
+        // A wait may have begun that the replica has not heard of, and that has to outlast this certificate too.
+        let (known, Ca { next, retiring, .. }) = (seen.roots(), &mut self.ca);
+        if let Some(next) =
+            next.as_mut().filter(|next| next.signer.roots().iter().any(|root| !known.contains(root)))
+        {
+            next.switch_at.take_if(|at| *at < end);
+        }
+        if let Some(old) =
+            retiring.as_mut().filter(|old| known.first().is_some_and(|root| old.roots.contains(root)))
+        {
             old.retire_at = old.retire_at.max(end);
         }
     }

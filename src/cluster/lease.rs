@@ -28,10 +28,27 @@ pub struct Election {
     api: Api<Lease>,
     name: String,
     identity: String,
-    /// The last version seen of another's Lease, and when it was first seen.
-    observed: Option<(Option<String>, Instant)>,
+    observed: Observed,
     /// The pod that holds the Lease, if that is not this one.
     pub other_leader: watch::Sender<Option<String>>,
+}
+
+/// The last version seen of another's Lease, and when it was first seen.
+#[derive(Default)]
+struct Observed(Option<(Option<String>, Instant)>);
+
+impl Observed {
+    /// Whether a Lease that is not ours may be taken.
+    fn is_free(&mut self, lease: &Lease, now: Instant) -> bool {
+        if holder(lease).is_some() {
+            let version = &lease.metadata.resource_version;
+            self.0.take_if(|(seen, _)| seen != version);
+            self.0.get_or_insert_with(|| (version.clone(), now));
+        }
+        // The holder of a deleted Lease still acts as the leader until it notices, so wait out the duration.
+        let is_released = holder(lease).is_none() && lease.metadata.uid.is_some();
+        is_released || self.0.as_ref().is_none_or(|(_, since)| now >= *since + DURATION)
+    }
 }
 
 impl Election {
@@ -41,7 +58,7 @@ impl Election {
             name: installation.name.clone(),
             // The random suffix tells apart two processes with the same instance name.
             identity: format!("{instance}_{:08x}", fastrand::u32(..)),
-            observed: None,
+            observed: Observed::default(),
             other_leader: watch::Sender::new(None),
         }
     }
@@ -105,17 +122,7 @@ impl Election {
         let is_ours = holder(&lease) == Some(&self.identity);
         let other = holder(&lease).filter(|_| !is_ours).map(pod_of);
         self.other_leader.send_if_modified(|known| std::mem::replace(known, other.clone()) != other);
-        if other.is_some() {
-            let version = &lease.metadata.resource_version;
-            self.observed.take_if(|(seen, _)| seen != version);
-            self.observed.get_or_insert_with(|| (version.clone(), Instant::now()));
-        }
-        // The holder of a deleted Lease still acts as the leader until it notices, so wait out the duration.
-        let is_released = holder(&lease).is_none() && lease.metadata.uid.is_some();
-        if !is_ours
-            && !is_released
-            && self.observed.as_ref().is_some_and(|(_, since)| since.elapsed() < DURATION)
-        {
+        if !is_ours && !self.observed.is_free(&lease, Instant::now()) {
             return Ok(false);
         }
 
@@ -163,4 +170,36 @@ fn pod_of(identity: &str) -> String {
 
 fn holder(lease: &Lease) -> Option<&str> {
     lease.spec.as_ref()?.holder_identity.as_deref().filter(|identity| !identity.is_empty())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn is_free_once_released_or_unchanged_for_its_duration() {
+        let lease = |version, holder| {
+            let lease = json!({"metadata": {"uid": "1", "resourceVersion": version}, "spec": {"holderIdentity": holder}});
+            serde_json::from_value(lease).unwrap()
+        };
+        let (mut observed, start) = (Observed::default(), Instant::now());
+        for (seconds, lease, is_free) in [
+            (0, Lease::default(), true),
+            (0, lease("1", "other"), false),
+            (14, lease("2", "other"), false),
+            (28, lease("2", "other"), false),
+            (29, lease("2", "other"), true),
+            (30, lease("3", "other"), false),
+            (31, Lease::default(), false),
+            (32, lease("4", ""), true),
+        ] {
+            assert_eq!(
+                observed.is_free(&lease, start + Duration::from_secs(seconds)),
+                is_free,
+                "after {seconds} s"
+            );
+        }
+    }
 }

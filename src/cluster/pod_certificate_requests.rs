@@ -8,8 +8,8 @@ use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::{Condition, Time},
 };
 use kube::{
-    Api, Client,
-    api::{ApiResource, Patch},
+    Api, Client, ResourceExt,
+    api::{ApiResource, ListParams, Patch},
     core::Object,
 };
 use serde::{Deserialize, Serialize};
@@ -106,19 +106,33 @@ pub async fn answer(
     request: &PodCertificateRequest,
     status: &Status,
 ) -> Result<bool> {
-    let metadata = &request.metadata;
-    let [namespace, name] = [&metadata.namespace, &metadata.name].map(|it| it.as_deref().unwrap_or_default());
     let patch =
-        Patch::Merge(json!({"metadata": {"resourceVersion": metadata.resource_version}, "status": status}));
-    let api = Api::<PodCertificateRequest>::namespaced_with(
-        fields::POD_CERTIFICATE_REQUEST.client(client),
-        namespace,
-        kind,
-    );
-    match api.patch_status(name, &patch::params(), &patch).await.map_err(super::Error::from) {
+        Patch::Merge(json!({"metadata": {"resourceVersion": request.resource_version()}, "status": status}));
+    let written =
+        api(client, kind, request).patch_status(&request.name_any(), &patch::params(), &patch).await;
+    match written.map_err(super::Error::from) {
         Err(error) if error.is_conflict() || error.is_not_found() => Ok(false),
         written => written.map(|_| true),
     }
+}
+
+/// Asks the API server, since the watch may not have brought another replica's answer yet.
+pub async fn is_pending(
+    client: &Client,
+    kind: &ApiResource,
+    request: &PodCertificateRequest,
+) -> Result<bool> {
+    let named = ListParams::default().fields(&format!("metadata.name={}", request.name_any()));
+    let found = api(client, kind, request).list(&named).await?;
+    Ok(found.iter().any(|it| it.status.as_ref().and_then(Status::verdict).is_none()))
+}
+
+fn api(client: &Client, kind: &ApiResource, request: &PodCertificateRequest) -> Api<PodCertificateRequest> {
+    Api::namespaced_with(
+        fields::POD_CERTIFICATE_REQUEST.client(client),
+        &request.namespace().unwrap_or_default(),
+        kind,
+    )
 }
 
 #[cfg(test)]

@@ -2,7 +2,7 @@
 
 use std::pin::pin;
 
-use futures::TryStreamExt;
+use futures::{Stream, TryStreamExt};
 use k8s_openapi::api::core::v1::Pod as WholePod;
 use kube::{
     Client,
@@ -14,10 +14,27 @@ use serde_json::{Value, json, value::RawValue};
 
 use super::{
     Result,
-    api::{fields, pager::paged, patch},
+    api::{
+        fields,
+        pager::{listed, paged},
+        patch,
+    },
     found,
 };
-use crate::{pki::PodRef, workload::pod::Pod};
+use crate::{pki::PodRef, wellknown::RECORDED_LABEL, workload::pod::Pod};
+
+/// The field selector for pods that are running or about to.
+pub const UNFINISHED: &str = "status.phase!=Succeeded,status.phase!=Failed";
+
+/// The label selector for pods that have a record of their certificate.
+pub fn recorded() -> String {
+    format!("{RECORDED_LABEL}=true")
+}
+
+/// The metadata of every unfinished pod that has a record.
+pub fn records(client: &Client) -> impl Stream<Item = Result<PartialObjectMeta<WholePod>>> {
+    listed(fields::RECORD.all(client), ListParams::default().labels(&recorded()).fields(UNFINISHED))
+}
 
 /// Reads what a certificate for the pod depends on, and none of its containers. The names must be valid.
 pub async fn get(client: &Client, namespace: &str, name: &str) -> Result<Option<Pod>> {

@@ -1,7 +1,7 @@
-//! Notices certificates whose renewal is overdue, also when no request for one arrives. It watches only the
-//! metadata of pods and Secrets that have a record, and keeps only a name and two times for each.
+//! Notices certificates that have gone bad, also when no request for one arrives. It watches only the metadata of pods
+//! and Secrets that have a record.
 
-use std::{collections::HashMap, convert::Infallible, pin::pin, time::Duration};
+use std::{cell::Cell, collections::HashMap, convert::Infallible, pin::pin, rc::Rc, time::Duration};
 
 use futures::{StreamExt, stream::FuturesUnordered};
 use jiff::Timestamp;
@@ -10,153 +10,138 @@ use kube::{
     Client,
     core::{ObjectMeta, PartialObjectMeta},
 };
-use kube_runtime::watcher::{self, Event};
+use kube_runtime::watcher;
 
 use crate::{
     cluster::{
         Kind,
-        api::{fields, watch},
+        api::{
+            fields,
+            index::{Index, Key},
+            watch,
+        },
         events::Events,
-        service_secrets,
+        pods, service_secrets,
     },
+    issuer::LiveIssuer,
     telemetry::metrics::Counts,
-    wellknown::RECORDED_LABEL,
-    workload::record::{CertificateRecord, State},
+    workload::{
+        record::CertificateRecord,
+        state::{Health, State, Trusted},
+    },
 };
 
 /// A tick makes no API call unless an Event is due.
 const TICK: Duration = Duration::from_secs(2);
-/// After a long outage, every certificate in the cluster has expired.
+/// The Events are spread out, since after a long outage every certificate in the cluster has expired.
 const MAX_EVENTS_AT_ONCE: usize = 20;
 /// A team can forge any number of records, and must not use up the others' Events.
 const MAX_EVENTS_PER_NAMESPACE: usize = MAX_EVENTS_AT_ONCE / 2;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Holder {
-    Pod,
-    Secret,
-}
+const LABELS: [(State, &str); 6] = [
+    (State::Expired, "expired"),
+    (State::Untrusted, "untrusted"),
+    (State::Overdue, "overdue"),
+    (State::Failing, "failing"),
+    (State::Stale, "stale"),
+    (State::Valid, "valid"),
+];
 
 struct Tracked {
-    namespace: Box<str>,
-    name: Box<str>,
-    overdue_at: Timestamp,
-    not_after: Timestamp,
+    uid: Box<str>,
+    health: Health,
     /// What the last Event about this certificate said.
-    reported: State,
-    /// Whether the list that is under way has had it.
-    is_listed: bool,
+    reported: Cell<State>,
 }
 
-struct Certificates {
-    by_uid: HashMap<Box<str>, Tracked>,
-    holder: Holder,
-    counts: Counts,
-    events: Events,
+pub async fn of_pods(client: Client, issuer: LiveIssuer, events: Events) -> Infallible {
+    let running = watch::all().labels(&pods::recorded()).fields(pods::UNFINISHED);
+    run::<Pod>(&client, running, &issuer, &events, Counts::pod_certificates()).await
 }
 
-pub async fn of_pods(client: Client, events: Events) -> Infallible {
-    let running = watch::all()
-        .labels(&format!("{RECORDED_LABEL}=true"))
-        .fields("status.phase!=Succeeded,status.phase!=Failed");
-    let counts = Counts::pod_certificates();
-    run::<Pod>(&client, running, Certificates { by_uid: [].into(), holder: Holder::Pod, counts, events })
-        .await
-}
-
-pub async fn of_secrets(client: Client, events: Events) -> Infallible {
-    let (ours, counts) = (watch::all().labels(&service_secrets::selector()), Counts::secret_certificates());
-    run::<Secret>(&client, ours, Certificates { by_uid: [].into(), holder: Holder::Secret, counts, events })
-        .await
+pub async fn of_secrets(client: Client, issuer: LiveIssuer, events: Events) -> Infallible {
+    let ours = watch::all().labels(&service_secrets::selector());
+    run::<Secret>(&client, ours, &issuer, &events, Counts::secret_certificates()).await
 }
 
 async fn run<K: Kind>(
     client: &Client,
     chosen: watcher::Config,
-    mut certificates: Certificates,
+    issuer: &LiveIssuer,
+    events: &Events,
+    mut counts: Counts,
 ) -> Infallible {
-    let mut changes = pin!(watch::objects(fields::RECORD.all::<PartialObjectMeta<K>>(client), chosen));
+    let (kind, index) = (K::kind(&()), Index::default());
+    let records = watch::objects(fields::RECORD.all::<PartialObjectMeta<K>>(client), chosen);
+    let mut changes = pin!(index.follow(records, |object| track(&kind, object.metadata)));
     let (mut ticks, mut reports) = (tokio::time::interval(TICK), FuturesUnordered::new());
     loop {
         tokio::select! {
-            Some(change) = changes.next() => certificates.apply(change),
+            Some(change) = changes.next() => if let [Some(old), Some(new)] = change.entries
+                && old.health.certificate == new.health.certificate
+            {
+                new.reported.set(old.reported.get());
+            },
             Some(()) = reports.next() => {}
             _ = ticks.tick() => {
-                for (events, reason, note) in certificates.review(Timestamp::now(), MAX_EVENTS_AT_ONCE - reports.len()) {
-                    reports.push(async move { events.warning(reason, &note).await });
+                let trusted = Some(issuer.borrow().roots.published()).filter(|roots| !roots.is_empty()).map(Trusted::new);
+                for (key, tracked) in review(&index, trusted.as_ref(), &mut counts, MAX_EVENTS_AT_ONCE - reports.len()) {
+                    reports.push(report(events, &kind, key, tracked));
                 }
             }
         }
     }
 }
 
-impl Certificates {
-    fn apply<K>(&mut self, change: Event<PartialObjectMeta<K>>) {
-        match change {
-            Event::Init => self.by_uid.values_mut().for_each(|tracked| tracked.is_listed = false),
-            Event::InitDone => self.by_uid.retain(|_, tracked| tracked.is_listed),
-            Event::Delete(pod) => drop(self.by_uid.remove(pod.metadata.uid.as_deref().unwrap_or_default())),
-            Event::InitApply(pod) | Event::Apply(pod) => {
-                self.track(pod.metadata);
-            }
-        }
-    }
+fn track(kind: &str, ObjectMeta { uid, annotations, .. }: ObjectMeta) -> Option<Rc<Tracked>> {
+    let record = CertificateRecord::read(annotations.as_ref());
+    let record = if kind == "Pod" { record.of_pod(uid.as_deref()) } else { record };
+    let tracked = Tracked { uid: uid?.into(), health: record.health(), reported: State::Valid.into() };
+    record.issued.map(|_| tracked.into())
+}
 
-    fn track(&mut self, ObjectMeta { namespace, name, uid, annotations, .. }: ObjectMeta) -> Option<()> {
-        let before = self.by_uid.remove(uid.as_deref()?);
-        let (uid, issued) = (uid?, CertificateRecord::read(annotations.as_ref()).issued);
-        let issued = issued.filter(|issued| self.holder == Holder::Secret || issued.pod_uid == uid)?;
-        let reported = before
-            .filter(|before| before.not_after == issued.not_after)
-            .map_or(State::Valid, |before| before.reported);
-        let (overdue_at, not_after) = (issued.overdue_at, issued.not_after);
-        let tracked = Tracked {
-            namespace: namespace?.into(),
-            name: name?.into(),
-            overdue_at,
-            not_after,
-            reported,
-            is_listed: true,
-        };
-        self.by_uid.insert(uid.into(), tracked).map(drop)
-    }
-
-    /// Sets the metric, and returns up to `limit` Events that have become due.
-    fn review(&mut self, now: Timestamp, limit: usize) -> Vec<(Events, &'static str, String)> {
-        let (mut overdue, mut expired, mut due) = (0, 0, Vec::new());
-        let mut namespaces = Vec::new();
-        for (uid, tracked) in self.by_uid.iter_mut().filter(|(_, tracked)| now >= tracked.overdue_at) {
-            let (count, state, reason, words) = if now >= tracked.not_after {
-                (&mut expired, State::Expired, "CertificateExpired", "the certificate expired")
-            } else {
-                (
-                    &mut overdue,
-                    State::Overdue,
-                    "RenewalOverdue",
-                    "the certificate has not been renewed, and expires",
-                )
-            };
-            *count += 1;
-            let has_room = || {
-                namespaces.iter().filter(|it| **it == tracked.namespace).count() < MAX_EVENTS_PER_NAMESPACE
-            };
-            if tracked.reported != state && due.len() < limit && has_room() {
-                tracked.reported = state;
-                let Tracked { namespace, name, not_after, .. } = tracked;
-                let (kind, command) = match self.holder {
-                    Holder::Pod => ("Pod", format!("status {namespace}/{name}")),
-                    Holder::Secret => ("Secret", format!("list -n {namespace}")),
-                };
-                let events = self.events.about_core(kind, namespace, name, uid);
-                due.push((events, reason, format!("{words} at {not_after}; run `gatehouse {command}`")));
-                namespaces.push(namespace.clone());
-            }
+/// Sets the metric, and returns up to `limit` certificates for which an Event has become due.
+fn review(
+    index: &Index<Rc<Tracked>>,
+    trusted: Option<&Trusted>,
+    counts: &mut Counts,
+    limit: usize,
+) -> Vec<(Key, Rc<Tracked>)> {
+    let (now, mut due) = (Timestamp::now(), Vec::<(Key, _)>::new());
+    let mut tally = HashMap::from(LABELS.map(|(state, label)| (state, (label, 0))));
+    index.for_each(|key, tracked| {
+        let state = tracked.health.state(trusted, now);
+        tally.entry(state).and_modify(|(_, count)| *count += 1);
+        let has_room =
+            || due.iter().filter(|(it, _)| it.namespace == key.namespace).count() < MAX_EVENTS_PER_NAMESPACE;
+        if warning(state).is_some() && tracked.reported.get() != state && due.len() < limit && has_room() {
+            tracked.reported.set(state);
+            due.push((key.clone(), tracked.clone()));
         }
-        self.counts.set([
-            ("valid", self.by_uid.len() - overdue - expired),
-            ("overdue", overdue),
-            ("expired", expired),
-        ]);
-        due
+    });
+    counts.set(tally.into_values());
+    due
+}
+
+/// A failure has had its Event where it happened.
+fn warning(state: State) -> Option<(&'static str, &'static str)> {
+    match state {
+        State::Expired => Some(("CertificateExpired", "the certificate expired")),
+        State::Untrusted => {
+            Some(("CertificateUntrusted", "peers no longer trust the root of the certificate that expires"))
+        }
+        State::Overdue => Some(("RenewalOverdue", "the certificate has not been renewed, and expires")),
+        State::Failing | State::Stale | State::Unknown | State::Valid => None,
     }
+}
+
+async fn report(events: &Events, kind: &str, key: Key, tracked: Rc<Tracked>) {
+    let Some(((reason, words), certificate)) =
+        warning(tracked.reported.get()).zip(tracked.health.certificate)
+    else {
+        return;
+    };
+    let command = if kind == "Pod" { format!("status {key}") } else { format!("list -n {}", key.namespace) };
+    let note = format!("{words} at {}; run `gatehouse {command}`", certificate.not_after);
+    events.about_core(kind, &key.namespace, &key.name, &tracked.uid).warning(reason, &note).await;
 }

@@ -153,6 +153,17 @@ impl Reconciler {
         };
 
         let pod = request.found.as_ref();
+        // A replica with another config may have signed meanwhile, and a failure would be taken for one of that certificate.
+        if pod.is_some()
+            && !pod_certificate_requests::is_pending(&self.client, kind, object).await.unwrap_or(true)
+        {
+            info!(
+                namespace,
+                pod = object.spec.pod_name,
+                "another replica has answered, so this does not count: {obstacle}"
+            );
+            return Ok(());
+        }
         let age =
             Timestamp::now().duration_since(object.creation_timestamp().map_or(Timestamp::MAX, |at| at.0));
         let denial = match &obstacle {

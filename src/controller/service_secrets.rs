@@ -12,7 +12,7 @@ use std::{
 use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{self as core, Secret};
-use kube::{Client, ResourceExt, core::PartialObjectMeta};
+use kube::{Api, Client, ResourceExt, core::PartialObjectMeta};
 use kube_runtime::watcher::Event;
 use tokio_stream::wrappers::WatchStream;
 
@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     cluster::{
-        self, Retry, Retryable,
+        self,
         api::{
             fields,
             index::{Index, Key},
@@ -58,7 +58,7 @@ pub struct Reconciler {
     writes: WriteLimit,
     /// The UID of each Service that asks for a Secret.
     asking: Index<Rc<str>>,
-    /// For each Secret of ours, the name of its Service.
+    /// The name of the Service that each of our Secrets belongs to.
     owners: Index<Rc<str>>,
     /// Certificates that are issued but not yet written, by Service. A retry of the write reuses them.
     unwritten: RefCell<HashMap<Key, Contents>>,
@@ -74,6 +74,10 @@ enum Error {
     Issuance(#[from] issuance::Error),
     #[error(transparent)]
     Files(#[from] files::Error),
+    #[error(
+        "the Secret is immutable, so it can get neither a new certificate nor a new root; delete it, and it is made again"
+    )]
+    Immutable,
     #[error("can't keep the Secret up to date: {0}")]
     TooManyWrites(#[from] TooManyWrites),
     #[error("can't read or write the Secret: {0}")]
@@ -89,10 +93,18 @@ impl From<kube::Error> for Error {
 impl Error {
     fn is_refusal(&self) -> bool {
         match self {
-            Self::Annotation(_) => true,
+            Self::Annotation(_) | Self::Immutable => true,
             Self::Issuance(error) => error.kind == ErrorKind::Forbidden,
             Self::NameTaken(_) | Self::TooManyWrites(_) | Self::Files(_) | Self::Api(_) => false,
         }
+    }
+
+    fn is_conflict(&self) -> bool {
+        matches!(self, Self::Api(error) if error.is_conflict())
+    }
+
+    fn note(&self) -> (&'static str, String) {
+        (self.reason(), cut(&self.to_string(), 600).to_string())
     }
 
     fn reason(&self) -> &'static str {
@@ -173,7 +185,7 @@ impl Reconciler {
                 due.map_or(Next::OnChange, |due| Next::at(due.max(Timestamp::now() + Duration::from_secs(1))))
             }
             Err(error) => {
-                if !matches!(&error, Error::Api(error) if error.retry() == Retry::AtOnce) {
+                if !error.is_conflict() {
                     events.warning(error.reason(), &error.to_string()).await;
                 }
                 if error.is_refusal() { Next::After(RETRY_REFUSED) } else { Next::Retry }
@@ -189,6 +201,10 @@ impl Reconciler {
         let found = api.get_opt(secret_name).await?;
         if let Some(found) = &found {
             service_secrets::check_free(&self.client, &found.metadata, name).await??;
+        }
+
+        if let Some(found) = found.as_ref().filter(|found| found.immutable == Some(true)) {
+            return Err(self.note(&api, found, Error::Immutable).await);
         }
 
         let issuer = self.issuance.issuer();
@@ -222,20 +238,46 @@ impl Reconciler {
                     TrustedRoots { own: issuer.roots.own(), published: issuer.roots.published() },
                 )?;
             }
-            let note =
-                failure.as_ref().map(|error| (error.reason(), cut(&error.to_string(), 600).to_string()));
-            secret::note_failure(&mut secret, note, Timestamp::now());
+            secret::note_failure(&mut secret, failure.as_ref().map(Error::note), Timestamp::now());
             if found.as_ref() != Some(&secret) {
                 let kept = unwritten().keys().filter(|it| it.namespace == key.namespace).count();
                 if let Some(fresh) = fresh.filter(|_| kept < MAX_UNWRITTEN) {
                     unwritten().insert(key.clone(), fresh);
                 }
-                self.writes.take(uid, Instant::now())?;
-                patch::write(&api, found.as_ref(), &secret).await?;
+                self.write(&api, uid, found.as_ref(), &secret).await?;
             }
             unwritten().remove(key);
         }
         failure.map_or(Ok(held.as_ref().and_then(due)), Err)
+    }
+
+    async fn write(
+        &self,
+        api: &Api<Secret>,
+        uid: &str,
+        found: Option<&Secret>,
+        secret: &Secret,
+    ) -> Result<(), Error> {
+        let attempt = async {
+            self.writes.take(uid, Instant::now())?;
+            Ok::<_, Error>(patch::write(api, found, secret).await?)
+        };
+        match (attempt.await, found) {
+            (Err(error), Some(found)) if !error.is_conflict() => Err(self.note(api, found, error).await),
+            (written, _) => written.map(drop),
+        }
+    }
+
+    /// Puts the failure on record where the contents can't be written, so that the Secret does not count as valid.
+    async fn note(&self, api: &Api<Secret>, found: &Secret, error: Error) -> Error {
+        let mut noted = found.clone();
+        secret::note_failure(&mut noted, Some(error.note()), Timestamp::now());
+        if noted != *found && self.writes.take(&Key::of(&found.metadata).to_string(), Instant::now()).is_ok()
+        {
+            // If this fails too, the Event remains.
+            patch::write(api, Some(found), &noted).await.ok();
+        }
+        error
     }
 
     async fn issue(

@@ -30,9 +30,17 @@ use crate::{
 
 /// Enough to clear thousands in seconds, and few enough to leave the API server to others.
 const CONCURRENCY: usize = 16;
-/// A pod that a quota or another webhook refuses leaves its token behind, and its controller tries again
-/// and again. A pod that is admitted later than this enrolls with its ServiceAccount token.
-const POD_DEADLINE: Duration = Duration::from_secs(10);
+/// A pod that a quota or another webhook refuses leaves its token behind, and its controller tries again and again. The
+/// API server gives up on creating a pod after 34 s, however slow the later webhooks are.
+const POD_DEADLINE: Duration = Duration::from_secs(40);
+
+#[derive(Debug, PartialEq)]
+enum Action<'a> {
+    WaitUntil(Timestamp),
+    /// Delete the Secret unless a pod has this token ID.
+    LookForPod(&'a str),
+    Delete,
+}
 
 /// One version of a Secret. The delete holds for this version only, so a Secret that has since been
 /// replaced or has lost its label is safe.
@@ -40,7 +48,8 @@ struct Token {
     uid: String,
     version: String,
     expires: Timestamp,
-    /// The token's id, and when to look for its pod.
+    /// The token's ID, and when to look for its pod. That counts from when we first saw the Secret, since the API server's
+    /// clock may differ from ours.
     pod: Option<(String, Timestamp)>,
     is_pod_found: Cell<bool>,
 }
@@ -49,7 +58,8 @@ pub async fn run(client: &Client, token_lifetime: Duration) -> Infallible {
     let secrets = fields::TOKEN_SECRET.all::<PartialObjectMeta<Secret>>(client);
     let events = watch::objects(secrets, watch::all().labels(&format!("{TOKEN_LABEL}=true")));
     let tokens = Index::default();
-    let changes = tokens.follow(events, |secret| Token::of(secret.metadata, token_lifetime).map(Rc::new));
+    let changes = tokens
+        .follow(events, |secret| Token::of(secret.metadata, token_lifetime, Timestamp::now()).map(Rc::new));
     let reconcile = async |key: &Key| match tokens.get(key) {
         Some(token) => collect(client, key, &token).await,
         None => Next::OnChange,
@@ -58,16 +68,14 @@ pub async fn run(client: &Client, token_lifetime: Duration) -> Infallible {
 }
 
 async fn collect(client: &Client, key: &Key, token: &Token) -> Next {
-    let (namespace, name, now) = (&*key.namespace, &*key.name, Timestamp::now());
-    if token.expires > now {
-        match token.pod.as_ref().filter(|_| !token.is_pod_found.get()) {
-            Some((_, deadline)) if *deadline > now => return Next::at(token.expires.min(*deadline)),
-            Some((id, _)) if is_pod_missing(client, namespace, id).await => {}
-            _ => {
-                token.is_pod_found.set(true);
-                return Next::at(token.expires);
-            }
+    let (namespace, name) = (&*key.namespace, &*key.name);
+    match token.action(Timestamp::now()) {
+        Action::WaitUntil(time) => return Next::at(time),
+        Action::LookForPod(id) if !is_pod_missing(client, namespace, id).await => {
+            token.is_pod_found.set(true);
+            return Next::at(token.expires);
         }
+        Action::LookForPod(_) | Action::Delete => {}
     }
     let seen = ObjectMeta {
         name: Some(name.into()),
@@ -100,19 +108,54 @@ async fn is_pod_missing(client: &Client, namespace: &str, token_id: &str) -> boo
 }
 
 impl Token {
+    fn action(&self, now: Timestamp) -> Action<'_> {
+        match self.pod.as_ref().filter(|_| !self.is_pod_found.get()) {
+            _ if now >= self.expires => Action::Delete,
+            Some((id, deadline)) if now >= *deadline => Action::LookForPod(id),
+            Some((_, deadline)) => Action::WaitUntil(self.expires.min(*deadline)),
+            None => Action::WaitUntil(self.expires),
+        }
+    }
+
     /// autocert's Secrets don't say when they expire, so they go by their creation time.
-    fn of(secret: ObjectMeta, lifetime: Duration) -> Option<Self> {
+    fn of(secret: ObjectMeta, lifetime: Duration, now: Timestamp) -> Option<Self> {
         let stated = annotation(&secret, TOKEN_EXPIRY_ANNOTATION).and_then(|time| time.parse().ok());
         let expires = stated.or_else(|| secret.creation_timestamp.as_ref()?.0.checked_add(lifetime).ok())?;
         let id = value_of(secret.labels.as_ref(), TOKEN_ID_LABEL).map(String::from);
         let token = Self {
-            pod: id
-                .zip(secret.creation_timestamp.and_then(|created| created.0.checked_add(POD_DEADLINE).ok())),
+            pod: id.map(|id| (id, now + POD_DEADLINE)),
             is_pod_found: false.into(),
             uid: secret.uid?,
             version: secret.resource_version?,
             expires,
         };
         secret.deletion_timestamp.is_none().then_some(token)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_token_outlasts_its_pods_admission_whatever_the_api_servers_clock_says() {
+        let seen = Timestamp::constant(1_800_000_000, 0);
+        let after = |seconds| seen + Duration::from_secs(seconds);
+        for created in [seen - Duration::from_mins(1), after(60)] {
+            let secret = json!({
+                "uid": "1", "resourceVersion": "1", "creationTimestamp": created,
+                "labels": {TOKEN_ID_LABEL: "id"}, "annotations": {TOKEN_EXPIRY_ANNOTATION: after(300)},
+            });
+            let token = Token::of(serde_json::from_value(secret).unwrap(), Duration::ZERO, seen).unwrap();
+            assert_eq!(token.action(after(34)), Action::WaitUntil(after(40)));
+            assert_eq!(token.action(after(40)), Action::LookForPod("id"));
+            token.is_pod_found.set(true);
+            assert_eq!(
+                [40, 300].map(|at| token.action(after(at))),
+                [Action::WaitUntil(after(300)), Action::Delete]
+            );
+        }
     }
 }

@@ -56,3 +56,24 @@ impl Drop for Waiter<'_> {
         });
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+
+    use super::*;
+
+    #[test]
+    fn holders_hear_of_a_waiter_until_it_is_served_or_gives_up() {
+        let budget = Budget::new(3);
+        let held = budget.try_take(2).unwrap();
+        assert!(budget.contended().now_or_never().is_none());
+        let [mut first, mut second] = [2, 1].map(|amount| Box::pin(budget.take(amount)));
+        assert!((&mut first).now_or_never().is_none());
+        assert!((&mut second).now_or_never().is_none(), "a small request has jumped the line");
+        drop(second);
+        assert!(budget.contended().now_or_never().is_some());
+        drop(held);
+        assert!(first.now_or_never().flatten().is_some() && !budget.is_contended());
+    }
+}

@@ -171,3 +171,31 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Metered<S> {
         Pin::new(&mut self.stream).poll_shutdown(context)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+
+    use super::*;
+
+    #[test]
+    fn reads_no_more_than_its_allowance_and_is_not_reused_after_a_surplus() {
+        let connection = Rc::new(Connection::new(None));
+        let sent = vec![0; 3 * ALLOWANCE];
+        let mut stream = Metered::new(&sent[..], connection.clone());
+        let mut drain = || {
+            let mut bytes = vec![0; sent.len()];
+            let mut buffer = ReadBuf::new(&mut bytes);
+            for _ in 0..100 {
+                std::future::poll_fn(|cx| Pin::new(&mut stream).poll_read(cx, &mut buffer)).now_or_never();
+            }
+            buffer.filled().len()
+        };
+        assert_eq!(drain(), ALLOWANCE);
+        connection.allow(100);
+        assert_eq!(drain(), 100);
+        assert!(connection.finish_request(ALLOWANCE + 100));
+        assert_eq!(drain(), ALLOWANCE);
+        assert!(!connection.finish_request(ALLOWANCE - 1));
+    }
+}

@@ -154,14 +154,14 @@ impl Issuance {
     async fn account_for(&self, lifetime: Duration, issuer: &Issuer) -> store::Result<()> {
         let now = Timestamp::now();
         let end = (now + lifetime).min(issuer.not_after().unwrap_or(Timestamp::MAX));
-        let Some(root) = issuer.roots.own().first().filter(|_| !issuer.stored.covers(end, now)) else {
+        if issuer.stored.covers(end, now) {
             return Ok(());
-        };
+        }
         // Requests that come together would only conflict with each other.
         let store = self.store.lock().await;
         loop {
             let cover = |stored: &mut Stored| {
-                stored.cover(root, end, now);
+                stored.cover(&issuer.stored.ca, end, now);
                 Ok(())
             };
             match store.update(cover).await {

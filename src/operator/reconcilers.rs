@@ -57,7 +57,7 @@ pub fn spawn(services: &Services<'_>, serving: &ServingCa, registrar: Option<Rc<
         "cluster-trust-bundle",
         discovery::while_served(apis.clone(), |apis| &apis.trust_bundles, publish),
     );
-    tasks.spawn("pod-expiry", expiry::of_pods(client.clone(), events.clone()));
+    tasks.spawn("pod-expiry", expiry::of_pods(client.clone(), workload.issuer.clone(), events.clone()));
     if let Some(registrar) = registrar.clone() {
         tasks.spawn("registration", async move { registrar.run().await });
     }
@@ -107,8 +107,8 @@ fn spawn_service_secrets(services: &Services<'_>, tasks: &mut Tasks) {
     let reconciler =
         service_secrets::Reconciler::new(client.clone(), services.issuance(client.clone()), events.clone());
     let (issuer, rules) = (services.workload.issuer.clone(), services.addresses.rules.subscribe());
-    tasks.spawn("service-secrets", reconciler.run(issuer, rules));
-    tasks.spawn("secret-expiry", expiry::of_secrets(client.clone(), events.clone()));
+    tasks.spawn("service-secrets", reconciler.run(issuer.clone(), rules));
+    tasks.spawn("secret-expiry", expiry::of_secrets(client.clone(), issuer, events.clone()));
 }
 
 fn spawn_ca_injection(services: &Services<'_>, tasks: &mut Tasks) {

@@ -13,7 +13,8 @@ use crate::{
     workload::{
         annotations,
         pod::Pod,
-        record::{CertificateRecord, Failure, State},
+        record::{CertificateRecord, Failure},
+        state::State,
     },
 };
 
@@ -37,7 +38,7 @@ pub struct Row {
 pub enum Holder {
     Pod(String),
     Service(String),
-    /// One that was made for a Service that is not there.
+    /// A Secret that was made for a Service that is not there.
     Secret(String),
 }
 
@@ -48,7 +49,7 @@ pub struct Listing {
     pub skipped: Vec<String>,
 }
 
-/// Of one namespace, or of all.
+/// Lists the certificates of one namespace, or of all.
 pub async fn list(client: &Client, namespace: Option<&str>) -> Result<Listing, Error> {
     let mut found = BTreeMap::<String, Vec<_>>::new();
     let collect = |pod: Pod| {
@@ -89,7 +90,7 @@ pub(super) async fn trusted_roots(client: &Client, namespace: &str) -> cluster::
     Ok(Bundle::read(client, namespace).await?.map(|bundle| bundle.roots()).filter(|roots| !roots.is_empty()))
 }
 
-/// With their namespaces. A Service that has no Secret has no record, so its last Event stands in.
+/// Returns each record with its namespace. A Service that has no Secret has no record, so its last Event stands in.
 pub(super) async fn of_services(
     client: &Client,
     namespace: Option<&str>,
@@ -173,6 +174,7 @@ impl Row {
             State::Expired => Some("the certificate has expired"),
             State::Untrusted => Some("its root is no longer in the trust bundle"),
             State::Overdue => Some("the renewal is overdue"),
+            State::Stale => Some("its `ca.crt` differs from the trust bundle; the Service's Events say why"),
             State::Unknown if delivery == Delivery::NotInjected => Some("nothing was injected"),
             State::Unknown if delivery == Delivery::Kubelet => Some("no certificate has been issued yet"),
             State::Unknown if delivery == Delivery::Secret => {

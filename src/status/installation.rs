@@ -87,6 +87,7 @@ pub async fn check(installed: &Installed, config: &Config) -> Result<Report, Err
     if let Some(name) = &config.trust.config_map {
         report.add("additional roots", trust::additional_roots(installed, name).await);
     }
+    report.add("pods' certificates", trust::pods(installed, &enabled).await);
     if config.has_service_secrets() {
         report.add("Services' Secrets", trust::service_secrets(installed).await);
     }

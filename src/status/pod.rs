@@ -17,7 +17,8 @@ use crate::{
     workload::{
         annotations, metadata,
         pod::{Identity, Pod},
-        record::{CertificateRecord, State},
+        record::CertificateRecord,
+        state::State,
     },
 };
 

@@ -1,5 +1,8 @@
 //! Whether the roots and the certificates are wherever they are asked for.
 
+use std::pin::pin;
+
+use futures::TryStreamExt;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::Api;
@@ -11,15 +14,21 @@ use super::{
 use crate::{
     ca::{Ca, holdup::Holdup},
     cluster::{
+        self,
+        api::index::Key,
         bundle::{self, Bundle},
         certificate_apis::CertificateApis,
         consumers::Consumers,
         installed::Installed,
+        pods,
     },
     config::{Config, Trust},
     pki::Cert,
     text::summarize,
-    workload::record::State,
+    workload::{
+        record::CertificateRecord,
+        state::{State, Trusted},
+    },
 };
 
 /// `ca` is `None` where its Secret can't be read. What only the admin can write fails the check. A team's own bundle
@@ -93,20 +102,55 @@ pub async fn additional_roots(installed: &Installed, name: &str) -> Finding {
     }
 }
 
+/// A pod that was cut off fails the check, since only the admin can drop a root. Any other trouble is for its team to fix.
+pub async fn pods(installed: &Installed, enabled: &[String]) -> Finding {
+    let (trusted, mut states) = (trusted(installed).await?, Vec::new());
+    let mut pods = pin!(pods::records(&installed.client));
+    while let Some(pod) = pods.try_next().await? {
+        let (key, record) =
+            (Key::of(&pod.metadata), CertificateRecord::read(pod.metadata.annotations.as_ref()));
+        let state =
+            record.of_pod(pod.metadata.uid.as_deref()).health().state(trusted.as_ref(), Timestamp::now());
+        if state != State::Unknown {
+            states.push((
+                state,
+                state == State::Untrusted && enabled.iter().any(|it| *it == *key.namespace),
+                key.to_string(),
+            ));
+        }
+    }
+    sum_up(states)
+}
+
 /// A refusal is for the Service's owner to fix, so it is only a warning here.
 pub async fn service_secrets(installed: &Installed) -> Finding {
-    let all = certificates::of_services(&installed.client, None).await?;
-    let states = all.iter().filter_map(|(namespace, holder, record)| {
-        let state = record.state(None, Timestamp::now());
+    let (trusted, all) =
+        (trusted(installed).await?, certificates::of_services(&installed.client, None).await?);
+    let states = all.iter().map(|(namespace, holder, record)| {
+        let state = record.health().state(trusted.as_ref(), Timestamp::now());
         // Anyone can make a Secret with our label, and nothing renews one that has no Service.
-        let is_late =
-            matches!(state, State::Overdue | State::Expired) && matches!(holder, Holder::Service(_));
-        (state != State::Valid).then(|| (is_late, format!("{holder} in {namespace}")))
+        let fails = matches!(state, State::Overdue | State::Untrusted | State::Expired)
+            && matches!(holder, Holder::Service(_));
+        (state, fails, format!("{holder} in {namespace}"))
     });
-    let (is_late, names): (Vec<_>, Vec<_>) = states.unzip();
+    sum_up(states.collect())
+}
+
+async fn trusted(installed: &Installed) -> cluster::Result<Option<Trusted>> {
+    Ok(certificates::trusted_roots(&installed.client, &installed.installation.namespace)
+        .await?
+        .as_deref()
+        .map(Trusted::new))
+}
+
+/// Takes each certificate's state, whether that fails the check, and its name.
+fn sum_up(mut states: Vec<(State, bool, String)>) -> Finding {
+    states.sort_by_key(|(_, fails, _)| !fails);
+    let bad = states.iter().filter(|(state, ..)| *state != State::Valid);
+    let names: Vec<_> = bad.map(|(state, _, name)| format!("{name} ({state:?})")).collect();
     if names.is_empty() {
-        return Outcome::Ok.with(format!("{} valid", all.len()));
+        return Outcome::Ok.with(format!("{} valid", states.len()));
     }
-    let detail = format!("these have a problem: {}; `gatehouse list -A` says why", summarize(&names, ", "));
-    if is_late.contains(&true) { Outcome::Failed.with(detail) } else { Outcome::Warning.with(detail) }
+    let outcome = if states.iter().any(|(_, fails, _)| *fails) { Outcome::Failed } else { Outcome::Warning };
+    outcome.with(format!("these have a problem: {}; `gatehouse list -A` says why", summarize(&names, ", ")))
 }

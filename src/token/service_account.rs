@@ -1,15 +1,23 @@
 //! Checks ServiceAccount tokens against the API server's public keys. That needs no API call, and keeps
 //! forged tokens from costing a TokenReview.
 
+use aws_lc_rs::signature::{ECDSA_P521_SHA512_FIXED, UnparsedPublicKey};
+use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use jiff::Timestamp;
 use jsonwebtoken::{DecodingKey, Validation, jwk::Jwk};
-use serde::Deserialize;
+use serde::{Deserialize, de::DeserializeOwned};
 
 use super::SKEW_SECONDS;
 use crate::{pki::PodRef, wellknown::AUDIENCE};
 
 #[derive(Default)]
-pub struct ServiceAccountKeys(Vec<(String, DecodingKey)>);
+pub struct ServiceAccountKeys(Vec<(String, Key)>);
+
+enum Key {
+    /// The JWT library lacks ES512, which Kubernetes uses with such a key.
+    P521(UnparsedPublicKey<Vec<u8>>),
+    Other(DecodingKey),
+}
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum BadServiceAccountToken {
@@ -29,6 +37,11 @@ pub enum Signature {
     Verified(PodRef),
     /// It may be forged, or of a key that the API server got after we last looked.
     UnknownKey,
+}
+
+#[derive(Deserialize)]
+struct Header {
+    kid: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -61,9 +74,15 @@ pub struct KeySet {
 impl From<KeySet> for ServiceAccountKeys {
     /// Leaves out keys of a type that can't be checked here.
     fn from(set: KeySet) -> Self {
-        let read = |key| {
-            let jwk: Jwk = serde_json::from_value(key).ok()?;
-            Some((jwk.common.key_id.clone()?, DecodingKey::from_jwk(&jwk).ok()?))
+        let read = |jwk: serde_json::Value| {
+            let coordinate = |name: &str| BASE64_URL_SAFE_NO_PAD.decode(jwk[name].as_str()?).ok();
+            let key = if jwk["crv"] == "P-521" {
+                let point = [vec![4], coordinate("x")?, coordinate("y")?].concat();
+                Key::P521(UnparsedPublicKey::new(&ECDSA_P521_SHA512_FIXED, point))
+            } else {
+                Key::Other(DecodingKey::from_jwk(&Jwk::deserialize(&jwk).ok()?).ok()?)
+            };
+            Some((jwk["kid"].as_str()?.into(), key))
         };
         Self(set.keys.into_iter().filter_map(read).collect())
     }
@@ -71,10 +90,10 @@ impl From<KeySet> for ServiceAccountKeys {
 
 impl ServiceAccountKeys {
     pub fn check(&self, token: &str, now: Timestamp) -> Result<Signature, BadServiceAccountToken> {
-        let unchecked = jsonwebtoken::dangerous::insecure_decode::<Claims>(token).ok();
-        let unchecked =
-            unchecked.filter(|token| token.claims.aud.iter().any(|audience| audience == AUDIENCE));
-        let jsonwebtoken::TokenData { header, claims } = unchecked.ok_or(BadServiceAccountToken::Audience)?;
+        let (header, claims) = part::<Header>(token, 0)
+            .zip(part::<Claims>(token, 1))
+            .filter(|(_, claims)| claims.aud.iter().any(|audience| audience == AUDIENCE))
+            .ok_or(BadServiceAccountToken::Audience)?;
         let BoundPod { name, uid } = claims.kubernetes.pod.ok_or(BadServiceAccountToken::Unbound)?;
         if claims.exp.saturating_add(SKEW_SECONDS) < now.as_second() {
             return Err(BadServiceAccountToken::Expired);
@@ -82,11 +101,28 @@ impl ServiceAccountKeys {
         let Some((_, key)) = self.0.iter().find(|(id, _)| Some(id) == header.kid.as_ref()) else {
             return Ok(Signature::UnknownKey);
         };
-        // The library refuses an algorithm that is not of the key's family.
-        let mut validation = Validation::new(header.alg);
-        (validation.validate_exp, validation.validate_aud) = (false, false);
-        let verified = jsonwebtoken::decode::<Claims>(token, key, &validation);
-        verified.map_err(|_| BadServiceAccountToken::Signature)?;
+        key.verify(token).ok_or(BadServiceAccountToken::Signature)?;
         Ok(Signature::Verified(PodRef { namespace: claims.kubernetes.namespace, name, uid }))
     }
+}
+
+impl Key {
+    fn verify(&self, token: &str) -> Option<()> {
+        match self {
+            Self::P521(key) => {
+                let (signed, signature) = token.rsplit_once('.')?;
+                key.verify(signed.as_bytes(), &BASE64_URL_SAFE_NO_PAD.decode(signature).ok()?).ok()
+            }
+            Self::Other(key) => {
+                // The library refuses an algorithm that is not of the key's family.
+                let mut validation = Validation::new(jsonwebtoken::decode_header(token).ok()?.alg);
+                (validation.validate_exp, validation.validate_aud) = (false, false);
+                jsonwebtoken::decode::<Claims>(token, key, &validation).ok().map(drop)
+            }
+        }
+    }
+}
+
+fn part<T: DeserializeOwned>(token: &str, index: usize) -> Option<T> {
+    serde_json::from_slice(&BASE64_URL_SAFE_NO_PAD.decode(token.split('.').nth(index)?).ok()?).ok()
 }

@@ -6,3 +6,4 @@ pub mod metadata;
 pub mod pod;
 pub mod record;
 pub mod secret;
+pub mod state;

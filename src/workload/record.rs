@@ -5,13 +5,17 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::{annotations, metadata::Metadata};
+use super::{
+    annotations,
+    metadata::Metadata,
+    state::{Certificate, Health, State, Trusted},
+};
 use crate::{pki::Cert, policy::value_of};
 
 /// We write no longer record. The object's owner can, and such a record counts as none.
 pub const MAX_ISSUED: usize = 40 << 10;
 pub const MAX_FAILURE: usize = 4 << 10;
-/// In hexadecimal, with room to spare.
+/// A serial number in hexadecimal is far shorter.
 const MAX_SERIAL: usize = 128;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -26,6 +30,9 @@ pub struct Issued {
     pub overdue_at: Timestamp,
     /// The fingerprint of the root that it is under.
     pub root: String,
+    /// On a Secret, a checksum of the roots that were written with it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bundle: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -34,10 +41,10 @@ pub struct Failure {
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub pod_uid: String,
     pub time: Timestamp,
-    /// As in the Event.
+    /// The Event's reason.
     pub reason: String,
     pub message: String,
-    /// Of the certificate that the pod had then. Any later one supersedes the failure.
+    /// The serial number of the certificate that the pod had then. Any later one supersedes the failure.
     pub serial: Option<String>,
 }
 
@@ -45,20 +52,6 @@ pub struct Failure {
 pub struct CertificateRecord {
     pub issued: Option<Issued>,
     pub failure: Option<Failure>,
-}
-
-/// From the worst to the best.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-pub enum State {
-    Expired,
-    /// Its root is no longer in the trust bundle.
-    Untrusted,
-    Overdue,
-    /// Something has gone wrong since the last certificate, or there has never been one.
-    Failing,
-    /// Nothing is on record.
-    Unknown,
-    Valid,
 }
 
 impl Issued {
@@ -71,17 +64,21 @@ impl Issued {
             not_after: leaf.not_after,
             overdue_at: overdue_at.round(jiff::Unit::Second).unwrap_or(overdue_at),
             root: root.into(),
+            bundle: None,
         }
     }
 }
 
 impl CertificateRecord {
     pub fn of(pod: &Metadata) -> Self {
-        let Self { issued, failure } = Self::read(pod.annotations.as_ref());
-        let is_own = |uid: &String| Some(uid) == pod.uid.as_ref();
+        Self::read(pod.annotations.as_ref()).of_pod(pod.uid.as_deref())
+    }
+
+    /// Leaves out what was copied from another pod.
+    pub fn of_pod(self, uid: Option<&str>) -> Self {
         Self {
-            issued: issued.filter(|it| is_own(&it.pod_uid)),
-            failure: failure.filter(|it| is_own(&it.pod_uid)),
+            issued: self.issued.filter(|it| Some(&*it.pod_uid) == uid),
+            failure: self.failure.filter(|it| Some(&*it.pod_uid) == uid),
         }
     }
 
@@ -106,21 +103,17 @@ impl CertificateRecord {
         self.failure.as_ref().filter(|failure| failure.serial.as_ref() == self.serial())
     }
 
-    /// `trusted` is the namespace's trust bundle, if that is known.
+    pub fn health(&self) -> Health {
+        let certificate = self
+            .issued
+            .as_ref()
+            .map(|it| Certificate::new(it.overdue_at, it.not_after, &it.root, it.bundle.as_deref()));
+        Health { certificate, is_failing: self.current_failure().is_some() }
+    }
+
+    /// `trusted` is the trust bundle, if that is known.
     pub fn state(&self, trusted: Option<&[Cert]>, now: Timestamp) -> State {
-        match &self.issued {
-            Some(issued) if now >= issued.not_after => State::Expired,
-            Some(issued)
-                if trusted
-                    .is_some_and(|roots| roots.iter().all(|root| root.fingerprint() != issued.root)) =>
-            {
-                State::Untrusted
-            }
-            Some(issued) if now >= issued.overdue_at => State::Overdue,
-            _ if self.current_failure().is_some() => State::Failing,
-            Some(_) => State::Valid,
-            None => State::Unknown,
-        }
+        self.health().state(trusted.map(Trusted::new).as_ref(), now)
     }
 }
 
@@ -171,5 +164,10 @@ mod tests {
                 .state(root.map(std::slice::from_ref), start + Duration::from_hours(hours));
             assert_eq!(state, expected, "{pod:?} after {hours} h");
         }
+
+        let bundle = Some(Trusted::new(std::slice::from_ref(&cert)).checksum());
+        let secret = CertificateRecord { issued: Some(Issued { bundle, ..issued }), failure: None };
+        let states = [vec![cert.clone()], vec![cert, other]].map(|roots| secret.state(Some(&roots), start));
+        assert_eq!(states, [State::Valid, State::Stale]);
     }
 }

@@ -53,6 +53,10 @@ fn no_handshake_or_admission_fails_while_every_certificate_rotates() {
             cluster.gatehouse(&["ca", "rotate"]).unwrap(),
             &["Rotation started", "No pod needs a restart"],
         );
+        // These pods reload, and their certificates last 20 s.
+        for field in ["switch-at", "retire-at"] {
+            cluster.shorten_wait(field, 22);
+        }
         until("the old root to retire", || !cluster.bundle("rotation").contains(&old_root));
         for pod in ["server", "client"] {
             until("the pod to follow", || space.read(pod, "root.crt") == cluster.bundle("rotation"));

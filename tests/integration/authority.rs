@@ -223,3 +223,21 @@ fn a_pod_in_kube_system_gets_nothing_even_with_the_label() {
     let token = site.token("kube-system", "default", &[AUDIENCE], Some("web"));
     assert_refused(site.ca().enroll(&token).map(drop), 403, &["`kube-system` never get a certificate"]);
 }
+
+#[test]
+fn takes_a_token_that_is_signed_with_es512_and_refuses_a_forged_one() {
+    let site = Site::install("");
+    let key = openssl::filter(&["ecparam", "-name", "secp521r1", "-genkey", "-noout"], "");
+    let key = site.files.write("p521.key", key);
+    site.plane.command(&format!(
+        "start-apiserver --service-account-key-file={key} --service-account-signing-key-file={key}"
+    ));
+    let _operator = site.replica(&[]);
+    site.create(&at("shop", "pods"), &pod("web", "web.shop.svc")).unwrap();
+    let token = site.token("shop", "default", &[AUDIENCE], Some("web"));
+    // {"alg":"ES512"
+    assert!(token.starts_with("eyJhbGciOiJFUzUxMiI"));
+    site.ca().enroll(&token).unwrap();
+    let forged = format!("{}.{}", token.rsplit_once('.').unwrap().0, "A".repeat(176));
+    assert_refused(site.ca().enroll(&forged).map(drop), 401, &["its signature does not verify"]);
+}

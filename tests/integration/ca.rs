@@ -143,10 +143,10 @@ fn a_rotation_survives_a_kill_and_waits_for_every_bundle() {
     until("both roots", || site.bundle("shop") == format!("{old}{new}"));
     drop(operator);
     let _operator = site.replica(&[]);
-    let retire_at =
-        eventually("the switch", || Some(stored("retire-at")).filter(Value::is_string).ok_or("not yet"));
+    site.shorten_wait("switch-at", 3);
+    let retire_at = site.shorten_wait("retire-at", 5);
     until("the retirement", || site.bundle("shop") == new);
-    assert!(jiff::Timestamp::now() >= unbase64(&retire_at).parse().unwrap());
+    assert!(jiff::Timestamp::now() >= retire_at);
     assert_eq!(site.bundle("abandoned-0"), old);
 
     // Its fingerprint and its token are both of the retired root.

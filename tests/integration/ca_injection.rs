@@ -195,6 +195,9 @@ fn a_webhook_served_from_a_secret_fails_no_call_through_a_root_rotation() {
             &["is being published", "APIService v1.example.org"],
         );
         site.set_rules(&rules);
+        for field in ["switch-at", "retire-at"] {
+            site.shorten_wait(field, 20);
+        }
         until("the old root to retire", || !bundle().contains(&old_root));
         site.await_renewals(1);
     });

@@ -140,14 +140,14 @@ fn handshake(folders: &[String; 2]) -> Result<(), Failure> {
     Ok(())
 }
 
-fn supply_new_root(site: &Site) {
+pub fn supply_new_root(site: &Site) {
     let root = openssl::certificate("/CN=Supplied", None, &[P256, CA]);
     let issuing = openssl::certificate("/CN=Issuing", Some(&root), &[P256, CA]);
     site.apply(&tls_secret("own", &issuing.pem, &issuing.key, &root.pem), &[]).unwrap();
 }
 
 /// As in a rollout, the old replica goes once the new one is ready, and its volumes go with it.
-fn upgrade(site: &Site, old: Operator, values: &str) -> Operator {
+pub fn upgrade(site: &Site, old: Operator, values: &str) -> Operator {
     site.upgrade(values);
     let new = site.replica(&[]);
     old.stop();
@@ -245,7 +245,7 @@ fn an_old_issuer_that_is_gone_is_named_and_not_waited_for() {
     for (pod, _) in &peers.pods {
         pod.sync_volume();
     }
-    // The stored switch is a day away. The wait for pods is two minutes, or the overlap where that is shorter.
+    // The stored switch is a day away. A step-ca is waited for half an hour, or a quarter of `maxCertLifetime`.
     let _operator = upgrade(&site, operator, "config: {maxCertLifetime: 5s}");
     until("the switch", || !site.bundle("shop").starts_with(&step_ca.api.roots));
     LocalPod::create(&site, &pod("new", "new.shop.svc")).bootstrap().unwrap();

@@ -36,4 +36,5 @@ mod step_ca;
 mod stolen_account;
 mod teams;
 mod trust;
+mod unusual_changes;
 mod vault;

@@ -234,6 +234,27 @@ fn another_replica_answers_before_it_leads() {
 }
 
 #[test]
+fn a_refusal_that_comes_after_another_replica_has_signed_is_not_recorded() {
+    let (site, old) = start(VALUES);
+    old.await_lead();
+    let web = site.create(&at("shop", "pods"), &on_node(pod("web", "web.shop.svc"))).unwrap();
+    site.patch(&at("shop", "pods/web"), &annotated(json!({}), &[(SANS, "shop.example.com")])).unwrap();
+    let request = ask(&site, &web, &json!({}));
+    site.await_event("shop", "CertificatePending", &["shop.example.com"]);
+
+    // The old replica keeps trying, and does not hear of the answer.
+    site.upgrade("config: {enrollment: podCertificate, allowedNames: {shop: [shop.example.com]}}");
+    site.revoke("watch", "podcertificaterequests");
+    old.link.drop_connections();
+    old.await_log(&["cannot watch resource \\\"podcertificaterequests"]);
+    let _new = site.replica(&[]);
+    chain(&site, &request);
+    old.await_log(&["another replica has answered"]);
+    until("the record", || has(site.get(&at("shop", "pods/web")).unwrap(), &["notAfter"]).is_ok());
+    assert_has(site.gatehouse(&["list", "-n", "shop"]).unwrap(), &["Valid", "shop.example.com"]);
+}
+
+#[test]
 fn follows_the_cluster_as_it_starts_to_serve_the_api_and_its_kubelets_catch_up() {
     let site = Site::empty();
     let values = site.files.write("refused.yaml", VALUES);

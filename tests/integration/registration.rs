@@ -119,31 +119,31 @@ fn leaves_a_live_installation_alone_and_replaces_a_dead_one() {
     assert_has(&hooks(&site, MUTATING)[0]["clientConfig"]["url"], &[&site.webhooks.url()]);
 }
 
-#[test]
-fn the_current_rollout_wins_and_a_rollback_turns_it_around() {
-    let site = Site::install(PROTECTED);
+/// With a long release name, a pod's name is cut short before the part that tells its ReplicaSet.
+pub fn pod_of(rollout: &str) -> String {
+    format!("a-long-name-of-a-release-{rollout}")
+}
+
+/// Does what the Deployment controller does on a rollout and on a rollback.
+pub fn roll_to(site: &Site, name: &str, revision: &str) {
     let sets = "/apis/apps/v1/namespaces/gatehouse/replicasets";
-    let owner = |object: &Value| json!([{"apiVersion": "apps/v1", "kind": object["kind"], "name": object["metadata"]["name"], "uid": object["metadata"]["uid"]}]);
-    // With a long release name, a pod's name is cut short before the part that tells its ReplicaSet.
-    let pod_of = |rollout: &str| format!("a-long-name-of-a-release-{rollout}");
-    let deployment = site.get(DEPLOYMENT).unwrap();
-    for name in ["off", "on"] {
+    if site.get(&format!("{sets}/{name}")).is_err() {
+        let owner = |object: &Value| json!([{"apiVersion": "apps/v1", "kind": object["kind"], "name": object["metadata"]["name"], "uid": object["metadata"]["uid"]}]);
+        let deployment = site.get(DEPLOYMENT).unwrap();
         let spec =
             json!({"selector": deployment["spec"]["selector"], "template": deployment["spec"]["template"]});
-        let set = site
-            .create(
-                sets,
-                &json!({"metadata": {"name": name, "ownerReferences": owner(&deployment)}, "spec": spec}),
-            )
-            .unwrap();
+        let set = json!({"metadata": {"name": name, "ownerReferences": owner(&deployment)}, "spec": spec});
+        let set = site.create(sets, &set).unwrap();
         let pod = json!({"metadata": {"name": pod_of(name), "ownerReferences": owner(&set)}, "spec": spec["template"]["spec"]});
         site.create(&at("gatehouse", "pods"), &pod).unwrap();
     }
-    // What the Deployment controller does on a rollout and on a rollback.
-    let roll_to = |name: &str, revision: &str| {
-        let patch = json!({"metadata": {"annotations": {"deployment.kubernetes.io/revision": revision}}});
-        site.patch(&format!("{sets}/{name}"), &patch).and_then(|_| site.patch(DEPLOYMENT, &patch)).unwrap();
-    };
+    let patch = json!({"metadata": {"annotations": {"deployment.kubernetes.io/revision": revision}}});
+    site.patch(&format!("{sets}/{name}"), &patch).and_then(|_| site.patch(DEPLOYMENT, &patch)).unwrap();
+}
+
+#[test]
+fn the_current_rollout_wins_and_a_rollback_turns_it_around() {
+    let site = Site::install(PROTECTED);
     let replica = |name: &str| {
         site.replica(&[
             &format!("--pod-name={}", pod_of(name)),
@@ -156,10 +156,10 @@ fn the_current_rollout_wins_and_a_rollback_turns_it_around() {
         assert_eq!((before.is_ok(), &before), (exists, &site.get(PROTECTION)));
     };
 
-    roll_to("off", "1");
+    roll_to(&site, "off", "1");
     let off = replica("off");
     off.await_lead();
-    roll_to("on", "2");
+    roll_to(&site, "on", "2");
     let on = replica("on");
     holds(true);
     // The rollout stalls here, with the old replica still the leader.
@@ -178,7 +178,7 @@ fn the_current_rollout_wins_and_a_rollback_turns_it_around() {
     // A paused configuration still says which rollout is in charge.
     site.patch(MUTATING, &json!({"metadata": {"annotations": {"gatehouse.dev/pause-repair": "true"}}}))
         .unwrap();
-    roll_to("off", "3");
+    roll_to(&site, "off", "3");
     let _off = replica("off");
     holds(false);
     // An outdated replica that restarts doesn't undo it either.

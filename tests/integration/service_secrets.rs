@@ -10,7 +10,9 @@ use crate::support::{
     project,
     site::{OPERATOR_USER, Site},
     step_ca::StepCa,
-    text, unbase64, until,
+    text,
+    traffic::without_failure,
+    unbase64, until,
 };
 
 const SECRET: &str = "gatehouse.dev/secret";
@@ -248,7 +250,7 @@ fn a_rotation_renews_the_secrets_and_waits_for_apps_that_never_reload() {
             site.get(WORKLOAD_CA).unwrap()["data"].get(field).map(unbase64).ok_or("not set")
         });
         let left = time.parse::<jiff::Timestamp>().unwrap().duration_since(jiff::Timestamp::now());
-        assert_eq!(left.as_hours() / 24, 89, "{field}");
+        assert!((90 * 24 - 1..=90 * 24 + 1).contains(&left.as_hours()), "{field} is in {left:#}");
         site.patch(WORKLOAD_CA, &json!({"data": {field: base64("2020-01-01T00:00:00Z")}})).unwrap();
     };
     until("both roots", || openssl::count(&entry(&site, "web-tls", "ca.crt")) == 2);
@@ -280,4 +282,36 @@ fn step_ca_signs_it_and_an_install_without_rights_on_secrets_says_why_not() {
         site.apply(&service("db", "db-tls").to_string(), &[]).unwrap(),
         &["`serviceSecrets.enabled` off"],
     );
+}
+
+#[test]
+fn a_secret_that_cannot_be_kept_up_to_date_is_not_listed_as_valid() {
+    let (site, operator) = Site::start("");
+    for name in ["frozen", "edited", "replaced"] {
+        site.create(&at("shop", "services"), &service(name, name)).unwrap();
+        await_new(&site, name, "");
+    }
+    site.patch(&path("frozen"), &json!({"immutable": true})).unwrap();
+    let saved = with(site.get(&path("replaced")).unwrap(), &json!({"metadata": {"resourceVersion": null}}));
+    // One tool keeps only the data as it wants it, and the other the annotations too.
+    let revert = || {
+        site.patch(&path("edited"), &json!({"data": {"tls.crt": base64("reverted")}}))?;
+        site.replace(&path("replaced"), &saved).map(drop)
+    };
+    without_failure(revert, || {
+        site.gatehouse(&["ca", "rotate"]).unwrap();
+        let row = |name: &str, parts: &[&str]| {
+            eventually(name, || {
+                let list = site.gatehouse(&["list", "-n", "shop"])?;
+                has(list.lines().find(|line| line.contains(&format!("service/{name}"))).unwrap(), parts)
+            });
+        };
+        row("frozen", &["Failing", "the Secret is immutable"]);
+        row("edited", &["Failing", "something else keeps changing it"]);
+        row("replaced", &["Stale", "differs from the trust bundle"]);
+        let count = |state| operator.metric(&format!(r#"gatehouse_secret_certificates{{state="{state}"}}"#));
+        until("the metric", || count("failing") + count("stale") == 3 && count("valid") == 0);
+        let status = || site.gatehouse(&["status"]).unwrap_or_else(|report| report);
+        eventually("status", || has(status(), &["frozen in shop (Failing)", "replaced in shop (Stale)"]));
+    });
 }

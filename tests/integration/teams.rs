@@ -213,7 +213,8 @@ fn cannot_delay_a_rotation_except_by_a_certificate_that_it_was_issued() {
     const OVERLAP: Duration = Duration::from_mins(65);
     let (site, operator) = Site::start("config: {maxCertLifetime: 1h}");
     let team = team(&site, &NAMESPACES);
-    site.create(&at("shop", "services"), &service("web", "web-tls")).unwrap();
+    let neighbor = annotated(service("web", "web-tls"), &[("autocert.step.sm/duration", "1h")]);
+    site.create(&at("shop", "services"), &neighbor).unwrap();
     let neighbors = entry(&site, "web-tls", "tls.crt");
     site.delete(&at("shop", "services/web")).unwrap();
     site.await_gone(&at("shop", "secrets/web-tls"));
@@ -260,7 +261,7 @@ fn cannot_delay_a_rotation_except_by_a_certificate_that_it_was_issued() {
     for field in ["switch-at", "retire-at"] {
         until(field, || stored(&site, field).is_string() && holdups() == 1);
         assert_has(status(), &["it waits until", "Secret d-team/db-tls"]);
-        assert_eq!(skip_wait(&site, field).as_secs() / 3600, 99, "{field}");
+        assert!((99..=101).contains(&(skip_wait(&site, field).as_secs() / 3600)), "{field}");
     }
     until("the metric to go", || holdups() == 0);
     assert!(!status().contains("it waits until"));

@@ -229,6 +229,15 @@ impl Kube {
         until("the next stage", || self.get(WORKLOAD_CA).unwrap()["data"][field].is_null());
     }
 
+    /// Lets such a wait end in `seconds`, and returns when that is. The operator itself waits at least two minutes.
+    #[track_caller]
+    pub fn shorten_wait(&self, field: &str, seconds: u64) -> jiff::Timestamp {
+        until(field, || self.get(WORKLOAD_CA).unwrap()["data"][field].is_string());
+        let end = jiff::Timestamp::now() + std::time::Duration::from_secs(seconds);
+        self.patch(WORKLOAD_CA, &json!({"stringData": {field: end}})).unwrap();
+        end
+    }
+
     /// A ServiceAccount token, bound to `pod` if one is given.
     pub fn token(&self, namespace: &str, account: &str, audiences: &[&str], pod: Option<&str>) -> String {
         let bound = pod.map(|name| json!({"apiVersion": "v1", "kind": "Pod", "name": name}));

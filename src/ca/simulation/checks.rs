@@ -6,7 +6,10 @@ use super::{MINUTE, Outcome, world::World};
 use crate::{
     ca::{CaSigner, Source, Stored, notes::Note},
     pki::{Cert, PrivateKey},
-    workload::record::{CertificateRecord, Issued, State},
+    workload::{
+        record::{CertificateRecord, Issued},
+        state::State,
+    },
 };
 
 fn ensure(holds: bool, broken: &'static str) -> Outcome {
@@ -124,7 +127,7 @@ impl World {
             let is_known =
                 |root| self.consumers.read_once.iter().all(|app| app.is_cut_off || app.what.contains(root));
             ensure(
-                new.roots().iter().all(is_known),
+                new.roots().iter().all(|root| is_known(root) || self.hurried_roots.contains(root)),
                 "a short outage of the old issuer cut the first wait short",
             )?;
         }

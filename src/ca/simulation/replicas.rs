@@ -143,7 +143,7 @@ impl World {
         let root = seen.ca.signer.roots().first()?;
         if !seen.covers(until, self.now) {
             let now = self.now;
-            self.edit(|stored| stored.cover(root, until, now));
+            self.edit(|stored| stored.cover(&seen.ca, until, now));
         }
         let roots = if is_secret { Rc::new(seen.ca.roots()) } else { self.consumers.delivered.clone() };
         // A pod does not start before its namespace has a bundle.

@@ -4,7 +4,6 @@ use std::{sync::Arc, time::Duration};
 
 use http::{Request, Response, StatusCode};
 use kube::{Client, client::Body};
-use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until, timeout_at};
 use tower::BoxError;
 
@@ -27,8 +26,6 @@ struct Paced {
     inner: Client,
     deadline: Duration,
     page_deadline: Duration,
-    /// Every call of this client waits for it, not only the one that was told to.
-    not_before: Mutex<Instant>,
 }
 
 pub async fn infer_config() -> Result<kube::Config> {
@@ -54,12 +51,7 @@ fn paced(config: &kube::Config, deadline: Duration, page_deadline: Duration) -> 
     config.read_timeout = Some(Duration::from_secs(310));
     config.reset_reader_on_write = true;
     let namespace = config.default_namespace.clone();
-    let paced = Arc::new(Paced {
-        inner: Client::try_from(config)?,
-        deadline,
-        page_deadline,
-        not_before: Mutex::new(Instant::now()),
-    });
+    let paced = Arc::new(Paced { inner: Client::try_from(config)?, deadline, page_deadline });
     Ok(Client::new(tower::service_fn(move |request| paced.clone().send(request)), namespace))
 }
 
@@ -68,25 +60,22 @@ impl Paced {
         let is_page =
             request.uri().query().unwrap_or_default().split('&').any(|pair| pair.starts_with("limit="));
         let deadline = Instant::now() + if is_page { self.page_deadline } else { self.deadline };
-        let not_before = || self.not_before.lock();
+
         let (head, body) = request.into_parts();
         let body = body.collect_bytes().await?;
         loop {
-            let start = *not_before();
-            if start >= deadline {
-                return Err(DeadlineError::Throttled.into());
-            }
-            if start > Instant::now() {
-                sleep_until(start).await;
-            }
             let answer = self.inner.send(Request::from_parts(head.clone(), body.clone().into()));
             let response = timeout_at(deadline, answer).await.map_err(|_| DeadlineError::Timeout)??;
             // A request that got a 429 was not carried out, so any kind can be sent again.
             if response.status() != StatusCode::TOO_MANY_REQUESTS {
                 return Ok(response);
             }
-            *not_before() =
-                Instant::now() + retry_after(response.headers()).unwrap_or(Duration::from_secs(1));
+            // Only this call waits. The API server may have room for others, which are in another flow or of another verb.
+            let again = Instant::now() + retry_after(response.headers()).unwrap_or(Duration::from_secs(1));
+            if again >= deadline {
+                return Err(DeadlineError::Throttled.into());
+            }
+            sleep_until(again).await;
         }
     }
 }
@@ -104,7 +93,6 @@ mod tests {
             inner: Client::new(silent, "shop"),
             deadline: Duration::from_millis(1),
             page_deadline: PAGE_DEADLINE,
-            not_before: Mutex::new(Instant::now()),
         });
         let list = |params| {
             paced.clone().send(core::Request::new("/api/v1/services").list(&params).unwrap().map(Body::from))
@@ -116,5 +104,18 @@ mod tests {
                 assert_eq!(other.unwrap_err().to_string(), "request timed out");
             }
         }
+    }
+
+    #[tokio::test]
+    async fn a_429_pauses_only_the_call_that_got_it() {
+        let server = tower::service_fn(async |request: Request<Body>| {
+            let status = if request.uri() == "/busy" { 429 } else { 200 };
+            Response::builder().status(status).header("retry-after", 60).body(Body::empty())
+        });
+        let deadline = Duration::from_secs(30);
+        let paced = Arc::new(Paced { inner: Client::new(server, "shop"), deadline, page_deadline: deadline });
+        let get = |path| paced.clone().send(Request::get(path).body(Body::empty()).unwrap());
+        assert!(get("/busy").await.unwrap_err().to_string().contains("HTTP 429"));
+        assert_eq!(get("/other").await.unwrap().status(), 200);
     }
 }

@@ -76,7 +76,7 @@ shapes! {
 
     SERVICE_SECRET = |shape| {
         let shape = writable_secret(record(owning_service(shape))).keep(ANNOTATIONS, &[secret::CHECKSUMS], NAME);
-        let shape = shape.keep("data", &[service::NAMES.cert, service::NAMES.key], PEM);
+        let shape = shape.keep("", &["immutable"], SHORT).keep("data", &[service::NAMES.cert, service::NAMES.key], PEM);
         shape.keep("data", &[service::NAMES.roots], WHOLE).keep("data", &files::OF_FORMATS, WHOLE)
     };
 

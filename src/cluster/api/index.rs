@@ -83,6 +83,10 @@ impl<V: Clone> Index<V> {
         self.0.lock().entries.keys().cloned().collect()
     }
 
+    pub fn for_each(&self, mut visit: impl FnMut(&Key, &V)) {
+        self.0.lock().entries.iter().for_each(|(key, entry)| visit(key, entry));
+    }
+
     pub fn in_namespace(&self, namespace: &str) -> Vec<(Key, V)> {
         let state = self.0.lock();
         let all = state

@@ -1,8 +1,8 @@
 //! Watches that log their errors, and reconnect by themselves.
 
-use std::{fmt::Debug, future::ready, time::Duration};
+use std::{fmt::Debug, future::ready, mem::replace, time::Duration};
 
-use futures::{Stream, StreamExt};
+use futures::{Stream, StreamExt, stream};
 use kube::{Api, Resource};
 use kube_runtime::{
     WatchStreamExt,
@@ -35,7 +35,11 @@ where
     // kube's default grows to a minute, which is too long to be blind after an API server restart.
     let delays = backon::ExponentialBuilder::new().with_min_delay(Duration::from_millis(200));
     let delays = delays.with_max_delay(Duration::from_secs(2)).with_jitter().without_max_times();
-    let events = watcher(api, chosen).backoff(ExponentialBackoff::from(delays));
+    let attempt = move || {
+        let events = watcher(api.clone(), chosen.clone());
+        events.scan(false, |is_over, event| ready((!replace(is_over, is_lost(&event))).then_some(event)))
+    };
+    let events = stream::repeat_with(attempt).flatten().backoff(ExponentialBackoff::from(delays));
     events.map(move |event| event.map_err(|error| log(&what, error)).ok())
 }
 
@@ -46,6 +50,16 @@ where
 {
     let events = objects(api, Config::default().fields(&format!("metadata.name={name}")));
     events.filter(|event| ready(!matches!(event, Event::Init | Event::InitApply(_)))).map(drop)
+}
+
+/// An API server that was unreachable may come back with an etcd that was restored. A watch that resumed would wait for a
+/// version that is now in the future, and report nothing. So it starts over with a list.
+fn is_lost<K>(event: &watcher::Result<Event<K>>) -> bool {
+    match event {
+        Err(watcher::Error::WatchStartFailed(kube::Error::Api(status))) => status.code >= 500,
+        Err(error) => matches!(error, watcher::Error::WatchStartFailed(_)),
+        Ok(_) => false,
+    }
 }
 
 fn log(what: &str, error: watcher::Error) {

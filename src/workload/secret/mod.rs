@@ -4,18 +4,18 @@
 
 pub mod service;
 
-pub use service::{SecretCertificate, Service};
-
 use jiff::Timestamp;
 use k8s_openapi::{ByteString, api::core::v1::Secret, apimachinery::pkg::apis::meta::v1::OwnerReference};
 use kube::{ResourceExt, core::ObjectMeta};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
+pub use service::{SecretCertificate, Service};
 
 use self::service::NAMES;
 use super::{
     annotations::{CERTIFICATE, LAST_FAILURE},
     record::{CertificateRecord, Failure, Issued},
+    state::Trusted,
 };
 use crate::{
     ca::Ca,
@@ -37,7 +37,7 @@ struct Checksums {
     request: String,
     /// The fingerprint of the root that was signing.
     signer: String,
-    /// Of the layout and all of the roots.
+    /// The checksum of the layout and all of the roots.
     files: String,
     data: String,
 }
@@ -179,7 +179,9 @@ pub fn fill(
     if let Some(leaf) = chain.first() {
         let root = pki::verify_chain(chain, trust.own, Usage::Server, leaf.renewal_due())
             .map_or_else(|_| signer.clone(), Cert::fingerprint);
-        secret.annotations_mut().insert(CERTIFICATE.into(), json!(Issued::new("", leaf, &root)).to_string());
+        let issued =
+            Issued { bundle: Some(Trusted::new(trust.published).checksum()), ..Issued::new("", leaf, &root) };
+        secret.annotations_mut().insert(CERTIFICATE.into(), json!(issued).to_string());
     }
     Ok(())
 }

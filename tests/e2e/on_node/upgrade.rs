@@ -8,7 +8,7 @@ use crate::{
         FIRST_RELEASE, LAST_RELEASE, assert_has, base64,
         cluster::Cluster,
         items,
-        kube::{MUTATING, SERVING_CA, VALIDATING, WORKLOAD_CA, annotated, at, await_refusal},
+        kube::{MUTATING, SERVING_CA, VALIDATING, WORKLOAD_CA, annotated, at, await_refusal, with},
         mtls,
         openssl::{self, CA, P256},
         process::{run, tool},
@@ -54,8 +54,11 @@ fn assert_operator(cluster: &Cluster, tag: &str) {
     cluster.replicas().iter().for_each(|pod| assert_image(&pod["spec"]["containers"], tag));
 }
 
+/// Leaves out the entries that no release reads.
 fn stored(cluster: &Cluster) -> [Value; 2] {
-    [WORKLOAD_CA, SERVING_CA].map(|path| cluster.get(path).unwrap()["data"].take())
+    [WORKLOAD_CA, SERVING_CA].map(|path| {
+        with(cluster.get(path).unwrap()["data"].take(), &json!({"wanted.json": null, "issued-until": null}))
+    })
 }
 
 /// Puts a new CA into the Secret `own`, and returns its root.

@@ -17,7 +17,7 @@ use crate::{
         authority::AUDIENCE,
         eventually,
         flood::{Target, post},
-        kube::{NAME, SERVING_CA, annotated, at, pod, with},
+        kube::{NAME, SERVING_CA, annotated, assert_refused, at, pod, with},
         openssl::{self, P256},
         operator::Operator,
         site::Site,
@@ -32,6 +32,8 @@ struct Bench {
     webhooks: Target,
     authority: Target,
     idle_memory: u64,
+    /// The MiB that may stay in use after the flood.
+    residue: u64,
 }
 
 impl Bench {
@@ -41,12 +43,13 @@ impl Bench {
         let webhooks =
             Target::new(&operator.webhooks, &unbase64(&site.get(SERVING_CA).unwrap()["data"]["root.crt"]));
         let authority = Target::new(&operator.authority, &site.ca().roots);
-        Self { idle_memory: operator.memory("VmRSS"), site, operator, webhooks, authority }
+        Self { idle_memory: operator.memory("VmRSS"), residue: 15, site, operator, webhooks, authority }
     }
 
     /// Runs `flood` beside admissions of a 100 KB pod, renewals and enrollments, none of which may fail.
     fn withstand<T>(&self, flood: impl FnOnce() -> T) {
         let Self { site, operator, .. } = self;
+        site.delete(&at("shop", "pods/real")).ok();
         let (ca, real) =
             (site.ca().at(&operator.authority), LocalPod::create(site, &pod("real", "real.shop.svc")));
         let token = real.enrollment.read("token");
@@ -69,10 +72,9 @@ impl Bench {
     fn assert_small(&self) {
         let peak = self.operator.memory("VmHWM");
         assert!(peak < 128, "the peak was {peak} MiB");
-        // After stalled uploads, about 20 MiB stays in pages of the allocator that are not wholly free.
         let now = eventually("the memory to fall back", || {
             let now = self.operator.memory("VmRSS");
-            if now < self.idle_memory + 15 {
+            if now < self.idle_memory + self.residue {
                 Ok(now)
             } else {
                 Err(format!("{now} MiB, from {}", self.idle_memory))
@@ -143,23 +145,30 @@ fn large_reviews_wait_their_turn_while_the_api_server_pauses() {
     let request = json!({"uid": "1", "kind": {"kind": "Pod"}, "namespace": "shop", "operation": "CREATE", "object": pod("web", "localhost")});
     let body = json!({"request": with(request, &json!({"padding": "x".repeat(6 << 20)}))}).to_string();
     bench.operator.link.set_delay(Duration::from_millis(1500));
-    let answers: Vec<_> = std::thread::scope(|scope| {
-        let calls =
-            [(); 25].map(|()| scope.spawn(|| caller.post("/mutate", "application/json", body.clone())));
+    // On a slow machine, the last ones run out of time in the queue. They are told so, and succeed when they ask again.
+    let admit = || {
+        eventually("its turn", || {
+            let answer = caller.post("/mutate", "application/json", body.clone());
+            answer.map_err(|refusal| assert_refused(Err::<(), _>(refusal), 429, &["too many large requests"]))
+        })
+    };
+    std::thread::scope(|scope| {
+        let calls = [(); 25].map(|()| scope.spawn(admit));
         until("the first token", || !bench.site.list(&at("shop", "secrets")).is_empty());
         bench.operator.link.set_delay(Duration::ZERO);
-        calls.into_iter().map(|call| call.join().unwrap()).collect()
+        for call in calls {
+            assert_eq!(call.join().unwrap()["response"]["uid"], "1");
+        }
     });
-    // On a slow machine, the last ones run out of time in the queue.
-    let (allowed, late): (Vec<_>, Vec<_>) = answers.into_iter().partition(Result::is_ok);
-    eprintln!("{} allowed, {late:?}", allowed.len());
     bench.assert_small();
 }
 
 #[test]
 fn stalled_uploads_crowd_out_nobody() {
-    let bench = Bench::start();
-    bench.withstand(|| {
+    // Thousands of small buffers leave the allocator with 20 to 25 MiB of pages that are not wholly free. It reuses them,
+    // which the second flood shows.
+    let bench = Bench { residue: 40, ..Bench::start() };
+    let flood = || {
         let small = bench.authority.send_on_many(3000, &post("/sign", "", 64 << 10, &"x".repeat(60 << 10)));
         let headers = bench
             .authority
@@ -168,7 +177,9 @@ fn stalled_uploads_crowd_out_nobody() {
             bench.webhooks.send_on_many(count, &post("/mutate", "", length, &"x".repeat(sent)))
         });
         (small, headers, reviews)
-    });
+    };
+    bench.withstand(flood);
+    bench.withstand(flood);
 }
 
 #[test]

@@ -97,6 +97,22 @@ spec:
           annotations:
             summary: A running pod's or a Service's certificate has expired.
             description: Run `gatehouse list -A --expiring 0s` to find it, and for a pod `gatehouse status NAMESPACE/POD` for the cause.
+        - alert: GatehouseCertificateUntrusted
+          expr: max by (namespace, job) ({__name__=~"gatehouse_(pod|secret)_certificates", {{ $target }}, state="untrusted"}) > 0
+          for: 5m
+          labels:
+            severity: critical
+          annotations:
+            summary: A running pod's or a Service's certificate is under a root that is no longer trusted.
+            description: Its peers reject it. Run `gatehouse list -A` to find it, and create the pod again.
+        - alert: GatehouseCertificateFailing
+          expr: max by (namespace, job) ({__name__=~"gatehouse_(pod|secret)_certificates", {{ $target }}, state=~"failing|stale"}) > 0
+          for: 15m
+          labels:
+            severity: warning
+          annotations:
+            summary: A pod or a Service's Secret can't get its next certificate, or the current roots.
+            description: Run `gatehouse list -A`, which gives the cause.
         - alert: GatehouseCertificateExpiring
           expr: >-
             {{- range $index, $certificate := list "workload_root" "workload_issuer" "serving_root" "serving_leaf" }}

@@ -43,7 +43,7 @@ rules:
   - apiGroups: [apps]
     resources: [replicasets]
     verbs: [get]
-  # ...and which is current, so that old and new replicas don't undo each other.
+  # ...and which is current, so that old and new replicas don't undo each other's webhooks or issuer.
   - apiGroups: [apps]
     resources: [deployments]
     resourceNames: [{{ quote $name }}]

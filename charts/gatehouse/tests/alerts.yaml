@@ -112,6 +112,22 @@ tests:
         exp_samples:
           - {labels: '{alertname="GatehousePodCertificateExpired", severity="critical"}', value: 1}
 
+  - name: a certificate that was cut off is critical, and a Secret that can't be written is a warning
+    interval: 1m
+    input_series:
+      - series: up{namespace="gatehouse", job="gatehouse", pod="a"}
+        values: 1x20
+      - series: gatehouse_pod_certificates{namespace="gatehouse", job="gatehouse", state="untrusted"}
+        values: 1x20
+      - series: gatehouse_secret_certificates{namespace="gatehouse", job="gatehouse", state="stale"}
+        values: 1x20
+    promql_expr_test:
+      - expr: count by (alertname, severity) (ALERTS{alertstate="firing"})
+        eval_time: 16m
+        exp_samples:
+          - {labels: '{alertname="GatehouseCertificateUntrusted", severity="critical"}', value: 1}
+          - {labels: '{alertname="GatehouseCertificateFailing", severity="warning"}', value: 1}
+
   - name: what holds up a rotation raises an alert, unless it passes within minutes
     interval: 1m
     input_series:

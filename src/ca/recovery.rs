@@ -70,7 +70,7 @@ pub fn start(
     match configured {
         Some((signer, Verdict::SetAside(_))) => stored.set_aside(signer.clone(), now),
         Some((_, Verdict::InDoubt)) => {
-            notes.set(Note::InDoubt, ca.roots().first().map(Cert::fingerprint).as_deref())
+            notes.set(Note::InDoubt, ca.roots().first().map(Cert::fingerprint).as_deref());
         }
         // Any other change is for the leader, which first checks that the new signer works.
         Some((signer, Verdict::Keep)) if ca.signer.source().is_none() => {

@@ -32,7 +32,7 @@ pub enum Error {
     #[error(transparent)]
     Pki(#[from] pki::Error),
     #[error(transparent)]
-    StepCa(#[from] step_ca::Error),
+    StepCa(#[from] Box<step_ca::Error>),
     #[error("{secret} is damaged: {source}. Gatehouse won't overwrite it; restore it from a backup")]
     Damaged { secret: String, source: pki::Error },
     #[error(

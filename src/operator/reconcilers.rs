@@ -97,9 +97,9 @@ fn spawn_workload_ca(services: &Services<'_>, tasks: &mut Tasks) {
         Rc::new(Publisher::new(client.clone(), namespace, workload.issuer.clone(), urls, events.clone()));
     let audience =
         Workloads { bundles: bundles.clone(), consumers: Consumers::new(client, config), apis: apis.clone() };
-    tasks.spawn("trust-bundles", async move { bundles.run().await });
+    tasks.spawn("trust-bundles", async move { Box::pin(bundles.run()).await });
     let (keeper, issuer) = (workload.keeper.clone(), workload.issuer.clone());
-    tasks.spawn("workload-ca-rotation", async move { keeper.lead(&issuer, &audience).await });
+    tasks.spawn("workload-ca-rotation", async move { Box::pin(keeper.lead(&issuer, &audience)).await });
 }
 
 fn spawn_service_secrets(services: &Services<'_>, tasks: &mut Tasks) {

@@ -126,7 +126,7 @@ async fn follow(
     let additional = retry_until_ok(context, async || AdditionalRoots::read(keeper, trust).await).await?;
     let (live, keeper) = (Keeper::first_issuer(stored, &additional)?, keeper.clone());
     let issuer = live.subscribe();
-    tasks.spawn(task, async move { keeper.follow(live, additional).await });
+    tasks.spawn(task, async move { Box::pin(keeper.follow(live, additional)).await });
     Ok(issuer)
 }
 

@@ -67,7 +67,7 @@ impl Keeper {
                 Err(error) => {
                     self.events
                         .warning("CAUnusable", &format!("{error}. The last valid CA stays in use"))
-                        .await
+                        .await;
                 }
             }
             pause = if is_stale || connection.failure.is_some() { RETRY_INTERVAL } else { CHECK_INTERVAL };
@@ -101,13 +101,13 @@ impl Keeper {
             Ok(()) => {
                 events
                     .warning("CARestored", &format!("{store} was {what}, and is restored from memory"))
-                    .await
+                    .await;
             }
             Err(error) if error.retry() == Retry::AtOnce => {}
             Err(error) => {
                 events
                     .warning("CAMissing", &format!("{store} was {what}, and can't be restored: {error}"))
-                    .await
+                    .await;
             }
         }
         None

@@ -57,12 +57,12 @@ impl Keeper {
         match (secret, found, verdict) {
             (None, ..) => info!("created a CA in {store}"),
             (_, None, _) => {
-                events.warning("CARestored", &format!("{store} was damaged, and holds a new CA")).await
+                events.warning("CARestored", &format!("{store} was damaged, and holds a new CA")).await;
             }
             (.., Verdict::SetAside(why)) => self.report_set_aside(&before, &after, why).await,
             (.., Verdict::InDoubt) => events.warning("CAInDoubt", &store.explain_doubt(&after.ca)).await,
             _ if before.ca.next.is_some() && after.ca.next.is_none() => {
-                self.announce(Step::Cancel, &before, &after).await
+                self.announce(Step::Cancel, &before, &after).await;
             }
             _ => {}
         }

@@ -34,7 +34,9 @@ impl Keeper {
             IssuerConfig::Supplied { secret_name } => {
                 Some(CaSigner::Key(self.supplied(secret_name).load_supplied(&self.authority.host).await?))
             }
-            IssuerConfig::StepCa(config) => Some(CaSigner::StepCa(step_ca::read_access(config)?)),
+            IssuerConfig::StepCa(config) => {
+                Some(CaSigner::StepCa(step_ca::read_access(config).map_err(Box::new)?))
+            }
         })
     }
 

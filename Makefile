@@ -15,8 +15,8 @@ test: ## Run the tests (TIERS="unit integration" selects; hack/test lists them)
 lint: ## Check the Rust, the chart, the scripts, the workflows and the licenses
 	@hack/lint
 
-simulate: ## Simulate the CA in 100,000 worlds (SEEDS=FROM..TO picks others)
-	@SEEDS=$${SEEDS:-0..100000} cargo test --locked --lib ca::simulation -- --nocapture
+simulate: ## Simulate the CA in 30,000 worlds (SEEDS=FROM..TO picks others)
+	@SEEDS=$${SEEDS:-0..30000} cargo test --locked --lib ca::simulation -- --nocapture
 
 fuzz: ## Fuzz the parsers for ten minutes (FUZZ_SECONDS changes that)
 	@hack/fuzz

@@ -55,12 +55,14 @@ pub fn decide(
     let canceled = stored.cancel_unwanted().then_some(Step::Cancel);
     let schedule = &own.following(&stored, facts.lasting.as_ref().map(|it| it.until));
 
-    // A leader from an older rollout asks a source that is no longer wanted. It only takes the steps that need none.
-    let is_in_charge = schedule.wanted.source == own.wanted.source;
-    let offer = if is_in_charge { hear_source(schedule, &mut stored, facts, now) } else { Offer::Unknown };
+    // A leader from an older rollout asks a source that is no longer wanted. An import needs no source.
+    let is_wanted = schedule.wanted.source == own.wanted.source;
+    let is_heard = is_wanted || schedule.wanted.source == Source::Imported;
+    let offer = if is_heard { hear_source(schedule, &mut stored, facts, now) } else { Offer::Unknown };
+    let renewed = if is_wanted { None } else { renew_in_place(schedule, &mut stored, &facts.offer, now) };
     let source_works = matches!(offer, Offer::NothingNew | Offer::Signer(_));
     let progress = Progress { is_published: facts.is_published, unable_for: facts.unable_for, source_works };
-    let step = take_step(schedule, &mut stored, offer, progress, now)?.or(canceled);
+    let step = take_step(schedule, &mut stored, offer, progress, now)?.or(renewed).or(canceled);
 
     if schedule.wanted.source == Source::Imported {
         import::request(&mut stored)?;
@@ -83,6 +85,25 @@ fn hear_source(schedule: &Schedule, stored: &mut Stored, facts: &Facts<'_>, now:
         Offer::NothingNew | Offer::Signer(_) => stored.notes.set(Note::Problem, None),
     }
     facts.offer.clone()
+}
+
+/// A rollout can be stuck for longer than the current signer lasts, so an older leader still renews that.
+fn renew_in_place(
+    schedule: &Schedule,
+    Stored { ca, notes, .. }: &mut Stored,
+    offer: &Offer,
+    now: Timestamp,
+) -> Option<Step> {
+    let Offer::Signer(signer) = offer else { return None };
+    let is_renewal =
+        signer.source() == ca.signer.source() && signer.roots() == ca.signer.roots() && *signer != ca.signer;
+    let renewed = is_renewal
+        .then(|| schedule.propose(ca, signer.clone(), now))?
+        .filter(|after| after.signer == *signer)?;
+    *ca = Ca { next: ca.next.take(), ..renewed };
+    // A switch that the signer's expiry had brought forward can wait again.
+    ca.next.as_mut().and_then(|next| next.switch_at.take_if(|at| Some(*at) < notes.time(Note::TrustedBy)));
+    Some(Step::RenewIntermediate)
 }
 
 fn take_step(
@@ -122,9 +143,11 @@ fn explain_waits(
     now: Timestamp,
 ) {
     let Stored { ca, notes, .. } = after;
-    let end = rotation::end_of_wait(ca);
-    if end != rotation::end_of_wait(&before.ca) {
-        let lasting = facts.lasting.as_ref().filter(|it| it.until > now + schedule.overlap());
+    let end = ca.end_of_wait();
+    if end != before.ca.end_of_wait() {
+        let sets_it =
+            |it: &&LastingSecret| it.until > now + schedule.overlap() && before.is_last_to_expire(it.until);
+        let lasting = facts.lasting.as_ref().filter(sets_it);
         notes.set(Note::WaitsFor, end.and(lasting).map(|it| it.name.as_str()));
     }
     if ca.next.is_none() && step.is_some() {
@@ -143,6 +166,14 @@ fn explain_waits(
     let is_new_root = step == Some(Step::Switch) && !rotation::is_trusted(&before.ca, &ca.signer);
     let cut_short = trusted_by.min(last_app).filter(|_| is_new_root).max(notes.time(Note::CutShort));
     notes.set_time(Note::CutShort, cut_short.filter(|until| *until > now));
+}
+
+/// The signer that a leader with this config has to keep fresh, if any.
+pub fn in_care_of<'a>(own: &Schedule, stored: &'a Stored) -> Option<&'a CaSigner> {
+    if own.following(stored, None).wanted.source == own.wanted.source {
+        return Some(stored.ca.newest());
+    }
+    Some(&stored.ca.signer).filter(|signer| signer.source().as_ref() == Some(&own.wanted.source))
 }
 
 /// Whether to ask Vault for an intermediate to follow `newest`. That is due when a third of its life is left, counted to

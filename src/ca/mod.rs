@@ -18,6 +18,6 @@ mod simulation;
 mod state;
 mod stored;
 
-pub use decide::{Change, Facts, Offer, decide, needs_intermediate};
+pub use decide::{Change, Facts, Offer, decide, in_care_of, needs_intermediate};
 pub use state::{Ca, CaSigner, HeldKey, Next, Retiring, Source, StepCaAccess};
 pub use stored::Stored;

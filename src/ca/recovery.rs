@@ -20,6 +20,14 @@ pub enum Verdict {
     InDoubt,
 }
 
+/// The config's signer, if it is read from a Secret or from files.
+pub struct Configured {
+    pub signer: CaSigner,
+    pub verdict: Verdict,
+    /// Whether it is known to be able to sign. This is needed only if it [`has_same_roots`].
+    pub works: bool,
+}
+
 /// A new CA. Unless it is built in, it has no signer until its source offers one, and trusts the roots that this
 /// installation last `published`.
 pub fn create(schedule: &Schedule, published: Vec<Cert>, now: Timestamp) -> Result<Stored, pki::Error> {
@@ -52,12 +60,16 @@ pub fn judge(stored: &Stored, configured: &CaSigner, published: &[Cert], served:
     }
 }
 
-/// `configured` is the config's signer, if it can be read without a call to a remote CA. Only a replica of the current
-/// rollout speaks for the admin.
+/// Whether the signer needs no overlap to take over, such as a renewed intermediate or another provisioner.
+pub fn has_same_roots(stored: &Stored, signer: &CaSigner) -> bool {
+    *signer != stored.ca.signer && stored.ca.next.is_none() && stored.ca.signer.roots() == signer.roots()
+}
+
+/// Only a replica of the current rollout speaks for the admin.
 pub fn start(
     schedule: &Schedule,
     mut stored: Stored,
-    configured: Option<(&CaSigner, Verdict)>,
+    configured: Option<Configured>,
     is_current: bool,
     now: Timestamp,
 ) -> Stored {
@@ -66,17 +78,18 @@ pub fn start(
     }
     stored.want(&schedule.wanted, now);
     stored.cancel_unwanted();
-    let (schedule, Stored { ca, notes, .. }) = (schedule.following(&stored, None), &mut stored);
-    match configured {
-        Some((signer, Verdict::SetAside(_))) => stored.set_aside(signer.clone(), now),
-        Some((_, Verdict::InDoubt)) => {
-            notes.set(Note::InDoubt, ca.roots().first().map(Cert::fingerprint).as_deref());
+    let Some(Configured { signer, verdict, works }) = configured else { return stored };
+    match verdict {
+        Verdict::SetAside(_) => stored.set_aside(signer, now),
+        Verdict::InDoubt => {
+            stored.notes.set(Note::InDoubt, stored.ca.roots().first().map(Cert::fingerprint).as_deref())
         }
-        // Any other change is for the leader, which first checks that the new signer works.
-        Some((signer, Verdict::Keep)) if ca.signer.source().is_none() => {
-            *ca = schedule.propose(ca, signer.clone(), now).unwrap_or(ca.clone());
+        Verdict::Keep if stored.ca.signer.source().is_none() || works && has_same_roots(&stored, &signer) => {
+            stored.ca =
+                schedule.following(&stored, None).propose(&stored.ca, signer, now).unwrap_or(stored.ca);
         }
-        _ => {}
+        // Any other change is for the leader.
+        Verdict::Keep => {}
     }
     stored
 }

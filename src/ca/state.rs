@@ -125,6 +125,13 @@ impl Ca {
         self.next.as_ref().map_or(&self.signer, |next| &next.signer)
     }
 
+    /// When the current stage ends, if it is only waiting for that time.
+    pub fn end_of_wait(&self) -> Option<Timestamp> {
+        self.next
+            .as_ref()
+            .map_or_else(|| self.retiring.as_ref().map(|old| old.retire_at), |next| next.switch_at)
+    }
+
     /// Roots whose key is ours alone, so that whatever is under them was issued here.
     pub fn built_in_roots(&self) -> Vec<Cert> {
         let signers =

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::json;
 
@@ -14,6 +14,9 @@ use crate::{config::duration, pki::Error};
 
 /// The kubelet takes up to a minute and a half to bring a changed ConfigMap to a pod.
 pub const PROPAGATION: Duration = Duration::from_mins(2);
+pub const LONGEST_MARGIN: Duration = Duration::from_mins(5);
+/// The most by which `issued_until` is raised ahead of need.
+const RESERVE: Duration = Duration::from_hours(1);
 const WANTED: &str = "wanted.json";
 const ISSUED_UNTIL: &str = "issued-until";
 const UNUSED_PREFIX: &str = "unused-";
@@ -95,14 +98,14 @@ impl Stored {
     /// Whether the Secret accounts for a certificate that is issued now and expires at `end`.
     pub fn covers(&self, end: Timestamp, now: Timestamp) -> bool {
         Some(end) <= self.issued_until
-            || self.wanted.as_ref().is_none_or(|wanted| end <= now + wanted.longest)
+            || self.wanted.as_ref().is_some_and(|wanted| end <= now + wanted.longest)
     }
 
-    /// Accounts for such a certificate from a replica that has `seen` this or an earlier CA. It adds up to an hour, so that
+    /// Accounts for such a certificate from a replica that has `seen` this or an earlier CA. It adds a reserve, so that
     /// the next ones need no write.
     pub fn cover(&mut self, seen: &Ca, end: Timestamp, now: Timestamp) {
         if !self.covers(end, now) {
-            self.issued_until = Some(end + (end.duration_since(now) / 10).min(SignedDuration::from_hours(1)));
+            self.issued_until = Some(end + (end.duration_since(now) / 10).unsigned_abs().min(RESERVE));
         }
         // A wait may have begun that the replica has not heard of, and that has to outlast this certificate too.
         let (known, Ca { next, retiring, .. }) = (seen.roots(), &mut self.ca);
@@ -116,6 +119,18 @@ impl Stored {
         {
             old.retire_at = old.retire_at.max(end);
         }
+    }
+
+    /// Whether no certificate that was issued lasts much longer than one that expires at `end`.
+    pub fn is_last_to_expire(&self, end: Timestamp) -> bool {
+        Some(end + RESERVE + PROPAGATION) >= self.issued_until
+    }
+
+    /// The end of the current wait, if a long-lived certificate has put that off.
+    pub fn long_wait(&self, now: Timestamp) -> Option<Timestamp> {
+        let is_long =
+            |end: &Timestamp| self.wanted.as_ref().is_some_and(|it| *end > now + it.longest + LONGEST_MARGIN);
+        self.ca.end_of_wait().filter(|end| is_long(end) || self.notes.get(Note::WaitsFor).is_some())
     }
 
     /// Lets `signer` take over at once from a CA that nobody trusts any more. The old entries stay under other names,

@@ -11,7 +11,6 @@ use super::{input, print, target::Target};
 use crate::{
     ca::{
         Stored,
-        holdup::LastingSecret,
         notes::{Note, Notes},
         recovery,
         rotation::{self, Schedule, Step},
@@ -114,7 +113,7 @@ async fn init(store: &CaStore, schedule: &Schedule) -> Result<()> {
 
 async fn rotate(installed: &Installed, config: &Config, store: &CaStore, schedule: &Schedule) -> Result<()> {
     let before =
-        store.load().await?.with_context(|| format!("{store} does not exist; restore it from a backup"))?.ca;
+        store.load().await?.with_context(|| format!("{store} does not exist; restore it from a backup"))?;
     let begin = |Stored { ca, .. }: &mut Stored| {
         if ca.next.is_none()
             && ca.retiring.is_none()
@@ -126,14 +125,24 @@ async fn rotate(installed: &Installed, config: &Config, store: &CaStore, schedul
     };
     print(match store.update(begin).await? {
         Some(Stored { ca, .. }) => format!("Rotation started: {}.\n", rotation::describe(&ca)),
-        None => format!("A rotation is already under way: {}.\n", rotation::describe(&before)),
+        None => format!("A rotation is already under way: {}.\n", rotation::describe(&before.ca)),
     })?;
-    if let Ok(Some(LastingSecret { name, until })) =
-        Consumers::new(&installed.client, config).lasting_secret(&before).await
-    {
+    let (lasting, now) = (
+        Consumers::new(&installed.client, config).lasting_secret(&before.ca).await.ok().flatten(),
+        Timestamp::now(),
+    );
+    let schedule = schedule.following(&before, lasting.as_ref().map(|it| it.until));
+    let end = schedule.end_of_overlap(now);
+    if before.ca.end_of_wait().is_none() && end > now + schedule.overlap() {
+        let held = match lasting.filter(|it| before.is_last_to_expire(it.until)) {
+            Some(it) => format!(
+                "a Service's Secret until {:.0}, when the certificate in {} expires",
+                it.until, it.name
+            ),
+            None => format!("a certificate that was issued earlier until about {end:.0}"),
+        };
         print(format!(
-            "Apps may hold a Service's Secret until {until:.0}, when the certificate in {name} expires, so the new root won't sign before then. \
-             The old root retires after a second wait of the same length. `gatehouse list -A` shows those Secrets.\n"
+            "Apps may hold {held}, so the new root won't sign before then. The old root retires after a second wait, which can be as long.\n"
         ))?;
     }
     let stale = pods_that_keep_their_roots(installed).await?;
@@ -159,7 +168,13 @@ async fn import(store: &CaStore, files: &[PathBuf]) -> Result<()> {
         "there are more than {} certificates; give only the intermediate's chain",
         chain::MAX_CERTS
     );
-    store.write_notes(&[(Note::Import, Some(&Cert::bundle(&certs))), (Note::ImportRefused, None)]).await?;
+    store
+        .write_notes(&[
+            (Note::Import, Some(&Cert::bundle(&certs))),
+            (Note::ImportRefused, None),
+            (Note::Imported, None),
+        ])
+        .await?;
     let verdict = |notes: &Notes| {
         // An earlier release does not say which intermediate it has.
         let is_ours =

@@ -13,7 +13,7 @@ use tokio::{
 };
 use tracing::{info, warn};
 
-use super::{Error, Result};
+use super::{Error, Result, api};
 use crate::{
     telemetry::metrics,
     wellknown::{Installation, is_dns_label},
@@ -29,6 +29,7 @@ pub struct Election {
     name: String,
     identity: String,
     observed: Observed,
+    last_version: Option<u64>,
     /// The pod that holds the Lease, if that is not this one.
     pub other_leader: watch::Sender<Option<String>>,
 }
@@ -59,6 +60,7 @@ impl Election {
             // The random suffix tells apart two processes with the same instance name.
             identity: format!("{instance}_{:08x}", fastrand::u32(..)),
             observed: Observed::default(),
+            last_version: None,
             other_leader: watch::Sender::new(None),
         }
     }
@@ -119,6 +121,14 @@ impl Election {
     /// Takes or renews the Lease, unless it is another's and still good.
     async fn claim(&mut self) -> Result<bool> {
         let mut lease = self.api.get_opt(&self.name).await?.unwrap_or_default();
+        // The Lease changes every few seconds, so its version is the first sign of a restored etcd.
+        let version = lease.metadata.resource_version.as_ref().and_then(|version| version.parse().ok());
+        if version < std::mem::replace(&mut self.last_version, version) {
+            warn!(
+                "the Lease is gone or older than before, so etcd may have been restored; everything is read again"
+            );
+            api::watch::start_over();
+        }
         let is_ours = holder(&lease) == Some(&self.identity);
         let other = holder(&lease).filter(|_| !is_ours).map(pod_of);
         self.other_leader.send_if_modified(|known| std::mem::replace(known, other.clone()) != other);

@@ -229,9 +229,9 @@ impl Reconciler {
             }
         }
         // Retry here, since this pod has no agent to report a missing record.
-        let (issuer, mut backoff) = (self.issuance.issuer(), Backoff::default());
+        let mut backoff = Backoff::default();
         for pod in std::iter::repeat_n(request.found.as_ref(), RECORD_ATTEMPTS).flatten() {
-            if self.recorder().issued(pod, chain, issuer.roots.fingerprint()).await {
+            if self.recorder().issued(pod, chain).await {
                 break;
             }
             backoff.wait().await;

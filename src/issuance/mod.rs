@@ -30,6 +30,7 @@ use jiff::Timestamp;
 use kube::Client;
 use parking_lot::Mutex;
 use tokio::sync::{Mutex as AsyncMutex, Semaphore, SemaphorePermit, watch};
+use tracing::info;
 
 use self::throttle::{RateLimit, RetrySchedule};
 use crate::{
@@ -126,7 +127,7 @@ impl Issuance {
             let _permit = self.admit()?;
             let Approved { key, spec, output } = requester.authorize(self, &issuer, &mut record).await?;
             record.names = Some(spec.subject.to_string());
-            self.account_for(spec.lifetime, &issuer)
+            self.account_for(&spec, &issuer)
                 .await
                 .map_err(|error| Error::new(ErrorKind::Unavailable, error))?;
             Ok((issuer.sign(&key, &spec).await?, output))
@@ -151,9 +152,9 @@ impl Issuance {
     }
 
     /// A rotation waits for what the CA's Secret says was issued, so a longer certificate has to be noted there first.
-    async fn account_for(&self, lifetime: Duration, issuer: &Issuer) -> store::Result<()> {
+    async fn account_for(&self, spec: &CertificateSpec, issuer: &Issuer) -> store::Result<()> {
         let now = Timestamp::now();
-        let end = (now + lifetime).min(issuer.not_after().unwrap_or(Timestamp::MAX));
+        let end = (now + spec.lifetime).min(issuer.not_after().unwrap_or(Timestamp::MAX));
         if issuer.stored.covers(end, now) {
             return Ok(());
         }
@@ -166,8 +167,12 @@ impl Issuance {
             };
             match store.update(cover).await {
                 Err(error) if error.retry() == Retry::AtOnce => {}
+                Ok(Some(_)) => {
+                    info!(names = %spec.subject, "a root rotation now has to wait until {end:.0}");
+                    return Ok(());
+                }
                 // Nothing rotates while the Secret is damaged, and certificates must keep coming.
-                Ok(_) | Err(store::Error::Damaged { .. }) => return Ok(()),
+                Ok(None) | Err(store::Error::Damaged { .. }) => return Ok(()),
                 Err(error) => return Err(error),
             }
         }

@@ -35,7 +35,7 @@ const MIN_INTERVAL: Duration = Duration::from_secs(2);
 pub struct RecordedPod {
     pub(super) reference: PodRef,
     pub(super) record: CertificateRecord,
-    /// From its status, which the kubelet writes. The pod's owner can write the record.
+    /// This comes from the pod's status, which the kubelet writes. The pod's owner can write the record.
     pub is_running: bool,
 }
 
@@ -55,13 +55,13 @@ enum BadReport {
 }
 
 /// An expired certificate passes, since the record has to say just that.
-fn verify<'a>(pem: &str, pod: &PodRef, roots: &'a [Cert]) -> Result<(Vec<Cert>, &'a Cert), BadReport> {
+fn verify(pem: &str, pod: &PodRef, roots: &[Cert]) -> Result<Vec<Cert>, BadReport> {
     let (chain, leaf) = (Cert::all_from_pem(pem.as_bytes())?, Cert::from_pem(pem.as_bytes())?);
     if leaf.pod().is_some_and(|owner| owner != *pod) {
         return Err(BadReport::OtherPod);
     }
-    let root = pki::verify_chain(&chain, roots, Usage::Server, leaf.not_after.min(Timestamp::now()))?;
-    Ok((chain, root))
+    pki::verify_chain(&chain, roots, Usage::Server, leaf.not_after.min(Timestamp::now()))?;
+    Ok(chain)
 }
 
 impl RecordedPod {
@@ -81,7 +81,7 @@ impl RecordedPod {
 impl Recorder<'_> {
     pub async fn outcome(&self, pod: &RecordedPod, outcome: Result<&[Cert], &Error>) {
         match outcome {
-            Ok(chain) => drop(self.issued(pod, chain, self.issuance.issuer().roots.fingerprint()).await),
+            Ok(chain) => drop(self.issued(pod, chain).await),
             Err(error) if matches!(error.kind, ErrorKind::Forbidden | ErrorKind::Malformed) => {
                 self.failed(pod, "CertificateRefused", &error.to_string()).await;
             }
@@ -105,9 +105,9 @@ impl Recorder<'_> {
             authenticator.with_pod(credential, &issuer, &mut AuditRecord::default(), found).await?;
         match report {
             Report::Certificate(pem) => {
-                let (chain, root) = verify(pem, &pod.reference, issuer.roots.own())
+                let chain = verify(pem, &pod.reference, issuer.roots.own())
                     .map_err(|cause| Error::new(ErrorKind::Malformed, cause))?;
-                self.issued(&pod, &chain, &root.fingerprint()).await;
+                self.issued(&pod, &chain).await;
             }
             Report::Failure { trouble: FailureKind::Reload, message } => {
                 self.failed(&pod, RELOAD_FAILED, message).await;
@@ -126,9 +126,11 @@ impl Recorder<'_> {
     }
 
     /// Returns whether that is settled: the pod has it on record, is gone, or refuses the write.
-    pub async fn issued(&self, pod: &RecordedPod, chain: &[Cert], root: &str) -> bool {
+    pub async fn issued(&self, pod: &RecordedPod, chain: &[Cert]) -> bool {
         let Some(leaf) = chain.first() else { return true };
-        let issued = json!(Issued::new(&pod.reference.uid, leaf, root)).to_string();
+        let issued =
+            json!(Issued::new(&pod.reference.uid, leaf, &self.issuance.issuer().roots.fingerprint_of(chain)))
+                .to_string();
         self.write(
             pod,
             json!({"labels": {RECORDED_LABEL: "true"}, "annotations": {annotations::CERTIFICATE: issued}}),

@@ -1,6 +1,9 @@
 //! The roots that an issuer has everyone trust.
 
-use crate::{ca::Ca, pki::Cert};
+use crate::{
+    ca::Ca,
+    pki::{Cert, Usage, verify_chain},
+};
 
 pub struct Roots {
     /// The issuer's own, then the additional ones.
@@ -48,6 +51,16 @@ impl Roots {
 
     pub fn accept_renewals(&self) -> bool {
         !self.built_in.is_empty() || !self.issuers.is_empty()
+    }
+
+    /// The fingerprint of the root that a chain is under. The signer may have changed since it was issued.
+    pub fn fingerprint_of(&self, chain: &[Cert]) -> String {
+        let verify = |leaf: &Cert| verify_chain(chain, self.own(), Usage::Server, leaf.renewal_due()).ok();
+        chain
+            .first()
+            .filter(|_| self.own > 1)
+            .and_then(verify)
+            .map_or_else(|| self.fingerprint.clone(), Cert::fingerprint)
     }
 
     /// The fingerprint of the root that signs.

@@ -110,6 +110,7 @@ fn keeper(context: &Context, store: CaStore, schedule: Schedule, config: IssuerC
         config,
         authority,
         pod_name: context.flags.pod_name.clone(),
+        has_seen_its_pod: false.into(),
         events,
     })
 }

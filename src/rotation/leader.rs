@@ -67,7 +67,7 @@ impl Keeper {
             let outcome = self.advance(&seen, audience, offer, &mut findings).await;
             let stalled = outcome.as_ref().err().filter(|error| error.retry() != Retry::AtOnce).map(message);
             let others = [
-                ("secret", notes.get(Note::WaitsFor).and(rotation::end_of_wait(ca)).is_some()),
+                ("secret", seen.stored.long_wait(Timestamp::now()).is_some()),
                 (
                     "next_issuer",
                     ca.next.as_ref().is_some_and(|next| rotation::awaits_signer(next, Timestamp::now())),
@@ -117,8 +117,8 @@ impl Keeper {
             self.look(issuer, audience, findings, &mut facts).await?;
             change = decide(&facts)?;
         }
-        let new_end = change.as_ref().and_then(|change| rotation::end_of_wait(&change.stored.ca));
-        if new_end.is_some() && new_end != rotation::end_of_wait(&seen.ca) {
+        let new_end = change.as_ref().and_then(|change| change.stored.ca.end_of_wait());
+        if new_end.is_some() && new_end != seen.ca.end_of_wait() {
             facts.lasting = match audience.lasting_secret(&seen.ca).await {
                 Err(_) if Schedule::is_urgent(&seen.ca, Timestamp::now()) => None,
                 found => found?,

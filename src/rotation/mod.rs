@@ -15,6 +15,8 @@ pub mod listener_cert;
 mod open;
 mod source;
 
+use std::cell::Cell;
+
 use kube::Client;
 pub use leader::Audience;
 
@@ -39,6 +41,7 @@ pub struct Keeper {
     /// Where pods reach the operator.
     pub authority: BaseUrl,
     pub pod_name: Option<String>,
+    pub has_seen_its_pod: Cell<bool>,
     pub events: Events,
 }
 
@@ -49,8 +52,14 @@ impl Keeper {
             deployment::rollout(&self.client, &self.store.namespace, self.pod_name.as_deref()).await;
         match rollout {
             // Roles that were written for an earlier release may not allow the look.
-            Err(error) if matches!(error.code(), Some(403 | 404)) => Ok(true),
-            rollout => Ok(rollout?.is_none_or(|rollout| rollout.is_current)),
+            Err(error) if error.code() == Some(403) => Ok(true),
+            // A pod that was never there runs in another cluster, and one that is gone has been replaced.
+            Err(error) if error.is_not_found() => Ok(!self.has_seen_its_pod.get()),
+            rollout => {
+                let rollout = rollout?;
+                self.has_seen_its_pod.set(true);
+                Ok(rollout.is_none_or(|rollout| rollout.is_current))
+            }
         }
     }
 

@@ -9,12 +9,15 @@ use super::Keeper;
 use crate::{
     ca::{
         CaSigner, Stored,
-        recovery::{self, Verdict},
+        recovery::{self, Configured, Verdict},
         rotation::Step,
     },
     cluster::bundle::{self, Bundle},
     https::{client::Client, step::StepClient},
-    issuer::store::{Error, Result},
+    issuer::{
+        step_ca::StepCa,
+        store::{Error, Result},
+    },
     pki::Cert,
 };
 
@@ -45,11 +48,11 @@ impl Keeper {
             None => self.create().await?,
         };
         let is_current = self.is_current().await?;
-        let verdict = match configured.as_ref().filter(|_| is_current) {
-            Some(signer) => self.judge(&before, signer).await?,
-            None => Verdict::Keep,
+        let configured = match configured.filter(|_| is_current) {
+            Some(signer) => Some(self.examine(&before, signer).await?),
+            None => None,
         };
-        let configured = configured.as_ref().map(|signer| (signer, verdict));
+        let verdict = configured.as_ref().map_or(Verdict::Keep, |it| it.verdict);
         let after = recovery::start(schedule, before.clone(), configured, is_current, Timestamp::now());
         if found.as_ref() != Some(&after) {
             store.write(secret.clone(), &after).await?;
@@ -81,14 +84,21 @@ impl Keeper {
         Ok(recovery::create(schedule, self.published().await?, Timestamp::now())?)
     }
 
-    async fn judge(&self, stored: &Stored, configured: &CaSigner) -> Result<Verdict> {
+    async fn examine(&self, stored: &Stored, signer: CaSigner) -> Result<Configured> {
         let published = self.published().await?;
-        let verdict = recovery::judge(stored, configured, &published, None);
-        if verdict != Verdict::InDoubt {
-            return Ok(verdict);
+        let mut verdict = recovery::judge(stored, &signer, &published, None);
+        if verdict == Verdict::InDoubt {
+            let served = self.served(&[&stored.ca.roots(), signer.roots()].concat()).await;
+            verdict = recovery::judge(stored, &signer, &published, served.as_deref());
         }
-        let served = self.served(&[&stored.ca.roots(), configured.roots()].concat()).await;
-        Ok(recovery::judge(stored, configured, &published, served.as_deref()))
+        let works = match &signer {
+            CaSigner::StepCa(access) => {
+                recovery::has_same_roots(stored, &signer)
+                    && StepCa::reconnect(&mut None, access).await.is_ok()
+            }
+            _ => true,
+        };
+        Ok(Configured { signer, verdict, works })
     }
 
     /// The issuer's roots, as this installation last published them.

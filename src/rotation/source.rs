@@ -115,9 +115,7 @@ impl Keeper {
             // An intermediate exists nowhere else, so it stays on offer until it is stored.
             let is_offered = matches!(&*offer.borrow(), Offer::Signer(signer) if !is_due(signer));
             let seen = issuer.borrow().clone();
-            let is_wanted =
-                self.schedule.following(&seen.stored, None).wanted.source == self.schedule.wanted.source;
-            if !is_wanted || !is_due(seen.stored.ca.newest()) {
+            if !ca::in_care_of(&self.schedule, &seen.stored).is_some_and(is_due) {
                 offer.replace(Offer::NothingNew);
                 backoff = Backoff::default();
             } else if !is_offered {

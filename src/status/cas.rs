@@ -1,7 +1,5 @@
 //! Who signs, for how long yet, and how far a change of root has come.
 
-use std::time::Duration;
-
 use jiff::Timestamp;
 
 use super::{Error, Finding, Outcome, Report};
@@ -34,7 +32,8 @@ async fn load(store: &CaStore) -> Result<Stored, Error> {
 }
 
 fn check(name: &str, store: &CaStore, loaded: Result<Stored, Error>, report: &mut Report) -> Option<Ca> {
-    let Stored { ca, notes, wanted, .. } = loaded.map_err(|error| report.add(name, Err(error))).ok()?;
+    let (stored, now) = (loaded.map_err(|error| report.add(name, Err(error))).ok()?, Timestamp::now());
+    let (long_wait, Stored { ca, notes, .. }) = (stored.long_wait(now), stored);
     report.add(name, describe(&ca));
     if let Some(problem) = notes.get(Note::Problem) {
         report.add("CA source", Outcome::Failed.with(problem));
@@ -52,25 +51,20 @@ fn check(name: &str, store: &CaStore, loaded: Result<Stored, Error>, report: &mu
     if let Some(error) = notes.get(Note::Stalled) {
         report.add("rotation", Outcome::Failed.with(format!("the next step for the {name} fails: {error}")));
     }
-    let now = Timestamp::now();
     if let Some(next) = ca.next.as_ref().filter(|next| rotation::awaits_signer(next, now)) {
         let why =
             format!("it waits for {} to work, or to be renewed if that is about to expire", next.signer);
         report.add("rotation", Outcome::Warning.with(why));
     }
-    if let Some(end) = rotation::end_of_wait(&ca) {
-        let is_long = wanted.is_some_and(|wanted| end > now + wanted.longest + Duration::from_mins(5));
-        let held = notes
-            .get(Note::WaitsFor)
-            .map(|name| format!("the certificate that Secret {name} held when the wait began"));
-        if let Some(held) =
-            held.or(is_long.then(|| "a long-lived certificate that was issued earlier".into()))
-        {
-            report.add(
-                "rotation",
-                Outcome::Ok.with(format!("it waits until {end:.0}, because an app may still use {held}")),
-            );
-        }
+    if let Some(end) = long_wait {
+        let held = match notes.get(Note::WaitsFor) {
+            Some(name) => format!("the certificate that Secret {name} held when the wait began"),
+            None => "a long-lived certificate that was issued earlier".into(),
+        };
+        report.add(
+            "rotation",
+            Outcome::Ok.with(format!("it waits until {end:.0}, because an app may still use {held}")),
+        );
     }
     if let Some(until) = notes.time(Note::CutShort).filter(|until| *until > now) {
         let why = format!(

@@ -102,7 +102,7 @@ pub async fn additional_roots(installed: &Installed, name: &str) -> Finding {
     }
 }
 
-/// A pod that was cut off fails the check, since only the admin can drop a root. Any other trouble is for its team to fix.
+/// A pod whose record says that it was cut off fails the check. Any other trouble is for its team to fix.
 pub async fn pods(installed: &Installed, enabled: &[String]) -> Finding {
     let (trusted, mut states) = (trusted(installed).await?, Vec::new());
     let mut pods = pin!(pods::records(&installed.client));

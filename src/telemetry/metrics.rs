@@ -9,87 +9,47 @@ use prometheus_client::{
 };
 
 type Labels<const N: usize> = [(&'static str, &'static str); N];
+type Gauges = Family<Labels<1>, Gauge>;
 
 /// Up to the webhooks' timeout. The chart alerts on the bound of one second.
 const SECONDS: [f64; 11] = [0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0];
 
-static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::new);
-
-struct Metrics {
-    admissions: Family<Labels<2>, Counter>,
-    admission_duration: Family<Labels<1>, Histogram>,
-    issuances: Family<Labels<2>, Counter>,
-    expiry: Family<Labels<1>, Gauge>,
-    repairs: Family<Labels<1>, Counter>,
-    tokens_collected: Counter,
-    csr_decisions: Family<Labels<1>, Counter>,
-    leader: Gauge,
-    pod_certificates: Family<Labels<1>, Gauge>,
-    secret_certificates: Family<Labels<1>, Gauge>,
-    trust_bundles: Family<Labels<1>, Gauge>,
-    rotation_holdups: Family<Labels<1>, Gauge>,
-}
-
-impl Metrics {
-    fn new() -> Self {
-        Self {
-            admissions: Family::default(),
-            admission_duration: Family::new_with_constructor(|| Histogram::new(SECONDS)),
-            issuances: Family::default(),
-            expiry: Family::default(),
-            repairs: Family::default(),
-            tokens_collected: Counter::default(),
-            csr_decisions: Family::default(),
-            leader: Gauge::default(),
-            pod_certificates: Family::default(),
-            secret_certificates: Family::default(),
-            trust_bundles: Family::default(),
-            rotation_holdups: Family::default(),
+/// Declares each metric once, with its name, type and help text.
+macro_rules! metrics {
+    ($($name:ident: $type:ty = $new:expr, $help:literal;)*) => {
+        struct Metrics {
+            $($name: $type,)*
         }
-    }
+
+        static METRICS: LazyLock<Metrics> = LazyLock::new(|| Metrics { $($name: $new,)* });
+
+        pub fn render() -> Result<String, std::fmt::Error> {
+            let (mut text, mut registry) = (String::new(), Registry::with_prefix("gatehouse"));
+            $(registry.register(stringify!($name), $help, METRICS.$name.clone());)*
+            prometheus_client::encoding::text::encode(&mut text, &registry).map(|()| text)
+        }
+    };
 }
 
-pub fn render() -> Result<String, std::fmt::Error> {
-    let (metrics, mut registry) = (&*METRICS, Registry::with_prefix("gatehouse"));
-    registry.register("admissions", "Admission reviews answered", metrics.admissions.clone());
-    registry.register(
-        "admission_duration_seconds",
-        "Time to answer a review",
-        metrics.admission_duration.clone(),
-    );
-    registry.register("issuances", "Requests for a certificate", metrics.issuances.clone());
-    registry.register(
-        "ca_expiry_timestamp_seconds",
-        "When each certificate in use expires",
-        metrics.expiry.clone(),
-    );
-    registry.register("registration_repairs", "Webhook configurations repaired", metrics.repairs.clone());
-    registry.register("tokens_collected", "Expired token Secrets deleted", metrics.tokens_collected.clone());
-    registry.register("csr_decisions", "Steps taken on owned CSRs", metrics.csr_decisions.clone());
-    registry.register("leader", "Whether this replica holds the Lease", metrics.leader.clone());
-    registry.register(
-        "pod_certificates",
-        "Running pods by the state of their certificate",
-        metrics.pod_certificates.clone(),
-    );
-    registry.register(
-        "secret_certificates",
-        "Services' Secrets by the state of their certificate",
-        metrics.secret_certificates.clone(),
-    );
-    registry.register(
-        "trust_bundles",
-        "Namespaces by the state of their trust bundle",
-        metrics.trust_bundles.clone(),
-    );
-    registry.register("rotation_holdups", "What a rotation is waiting for", metrics.rotation_holdups.clone());
-    let mut text = String::new();
-    prometheus_client::encoding::text::encode(&mut text, &registry).map(|()| text)
+metrics! {
+    admissions: Family<Labels<2>, Counter> = Family::default(), "Admission reviews answered";
+    admission_duration_seconds: Family<Labels<1>, Histogram> =
+        Family::new_with_constructor(|| Histogram::new(SECONDS)), "Time to answer a review";
+    issuances: Family<Labels<2>, Counter> = Family::default(), "Requests for a certificate";
+    ca_expiry_timestamp_seconds: Gauges = Family::default(), "When each certificate in use expires";
+    registration_repairs: Family<Labels<1>, Counter> = Family::default(), "Webhook configurations repaired";
+    tokens_collected: Counter = Counter::default(), "Expired token Secrets deleted";
+    csr_decisions: Family<Labels<1>, Counter> = Family::default(), "Steps taken on owned CSRs";
+    leader: Gauge = Gauge::default(), "Whether this replica holds the Lease";
+    pod_certificates: Gauges = Family::default(), "Running pods by the state of their certificate";
+    secret_certificates: Gauges = Family::default(), "Services' Secrets by the state of their certificate";
+    trust_bundles: Gauges = Family::default(), "Namespaces by the state of their trust bundle";
+    rotation_holdups: Gauges = Family::default(), "What a rotation is waiting for";
 }
 
 pub fn admission(hook: &'static str, outcome: &'static str, took: Duration) {
     METRICS.admissions.get_or_create(&[("hook", hook), ("outcome", outcome)]).inc();
-    METRICS.admission_duration.get_or_create(&[("hook", hook)]).observe(took.as_secs_f64());
+    METRICS.admission_duration_seconds.get_or_create(&[("hook", hook)]).observe(took.as_secs_f64());
 }
 
 pub fn issuance(credential: &'static str, outcome: &'static str) {
@@ -100,13 +60,13 @@ pub fn issuance(credential: &'static str, outcome: &'static str) {
 pub fn expiry(certificate: &'static str, at: Option<Timestamp>) {
     let labels = [("certificate", certificate)];
     match at {
-        Some(at) => drop(METRICS.expiry.get_or_create(&labels).set(at.as_second())),
-        None => drop(METRICS.expiry.remove(&labels)),
+        Some(at) => drop(METRICS.ca_expiry_timestamp_seconds.get_or_create(&labels).set(at.as_second())),
+        None => drop(METRICS.ca_expiry_timestamp_seconds.remove(&labels)),
     }
 }
 
 pub fn repair(configuration: &'static str) {
-    METRICS.repairs.get_or_create(&[("configuration", configuration)]).inc();
+    METRICS.registration_repairs.get_or_create(&[("configuration", configuration)]).inc();
 }
 
 pub fn token_collected() {
@@ -123,7 +83,7 @@ pub fn leading(leading: bool) {
 
 /// Series of a gauge that only the leader may report. They go when this is dropped.
 pub struct Counts {
-    family: &'static Family<Labels<1>, Gauge>,
+    family: &'static Gauges,
     label: &'static str,
     reported: BTreeMap<&'static str, usize>,
 }
@@ -157,7 +117,7 @@ impl Counts {
         }
     }
 
-    fn new(family: &'static Family<Labels<1>, Gauge>, label: &'static str) -> Self {
+    fn new(family: &'static Gauges, label: &'static str) -> Self {
         Self { family, label, reported: BTreeMap::new() }
     }
 }

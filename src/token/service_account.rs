@@ -11,9 +11,9 @@ use super::SKEW_SECONDS;
 use crate::{pki::PodRef, wellknown::AUDIENCE};
 
 #[derive(Default)]
-pub struct ServiceAccountKeys(Vec<(String, Key)>);
+pub struct ServiceAccountKeys(Vec<(String, VerifyingKey)>);
 
-enum Key {
+enum VerifyingKey {
     /// The JWT library lacks ES512, which Kubernetes uses with such a key.
     P521(UnparsedPublicKey<Vec<u8>>),
     Other(DecodingKey),
@@ -78,9 +78,9 @@ impl From<KeySet> for ServiceAccountKeys {
             let coordinate = |name: &str| BASE64_URL_SAFE_NO_PAD.decode(jwk[name].as_str()?).ok();
             let key = if jwk["crv"] == "P-521" {
                 let point = [vec![4], coordinate("x")?, coordinate("y")?].concat();
-                Key::P521(UnparsedPublicKey::new(&ECDSA_P521_SHA512_FIXED, point))
+                VerifyingKey::P521(UnparsedPublicKey::new(&ECDSA_P521_SHA512_FIXED, point))
             } else {
-                Key::Other(DecodingKey::from_jwk(&Jwk::deserialize(&jwk).ok()?).ok()?)
+                VerifyingKey::Other(DecodingKey::from_jwk(&Jwk::deserialize(&jwk).ok()?).ok()?)
             };
             Some((jwk["kid"].as_str()?.into(), key))
         };
@@ -106,7 +106,7 @@ impl ServiceAccountKeys {
     }
 }
 
-impl Key {
+impl VerifyingKey {
     fn verify(&self, token: &str) -> Option<()> {
         match self {
             Self::P521(key) => {

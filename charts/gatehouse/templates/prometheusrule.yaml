@@ -104,7 +104,7 @@ spec:
             severity: critical
           annotations:
             summary: A running pod's or a Service's certificate is under a root that is no longer trusted.
-            description: Its peers reject it. Run `gatehouse list -A` to find it, and create the pod again.
+            description: Its peers reject it. Run `gatehouse status` to find it, and create the pod again.
         - alert: GatehouseCertificateFailing
           expr: max by (namespace, job) ({__name__=~"gatehouse_(pod|secret)_certificates", {{ $target }}, state=~"failing|stale"}) > 0
           for: 15m

@@ -13,7 +13,7 @@ use jiff::Timestamp;
 
 use super::{
     Ca, CaSigner, Next, Retiring, Source, Stored,
-    stored::{PROPAGATION, Wanted},
+    stored::{LONGEST_MARGIN, PROPAGATION, Wanted},
 };
 use crate::{
     config::{CaConfig, Config},
@@ -97,7 +97,7 @@ impl Schedule {
 
     /// How long a wait lasts if only pods have certificates. The margin is for replicas and pods that hear of a step late.
     pub fn overlap(&self) -> Duration {
-        let margin = (self.wanted.longest / 10).clamp(PROPAGATION, Duration::from_mins(5));
+        let margin = (self.wanted.longest / 10).clamp(PROPAGATION, LONGEST_MARGIN);
         self.wanted.longest + if self.is_serving { Duration::ZERO } else { margin }
     }
 
@@ -304,11 +304,6 @@ fn has_expired(next: &Next, now: Timestamp) -> bool {
 /// Whether the switch is held up by the new signer.
 pub fn awaits_signer(next: &Next, now: Timestamp) -> bool {
     has_expired(next, now) || next.switch_at.is_some_and(|at| now >= at + Duration::from_secs(10))
-}
-
-/// When the current stage ends, if it is only waiting for that time.
-pub fn end_of_wait(ca: &Ca) -> Option<Timestamp> {
-    ca.next.as_ref().map_or_else(|| ca.retiring.as_ref().map(|old| old.retire_at), |next| next.switch_at)
 }
 
 /// Whether pods have all of its roots already, or trust nothing yet.

@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use super::{MINUTE, Outcome, world::World};
+use super::{MINUTE, Outcome, sources::Outside, world::World};
 use crate::{
     ca::{CaSigner, Source, Stored, notes::Note},
     pki::{Cert, PrivateKey},
@@ -22,14 +22,28 @@ impl World {
         let (signer, now) = (&self.stored.ca.signer, self.now);
         self.unable_since = self.signs_until(signer).is_none().then(|| self.unable_since.unwrap_or(now));
         let Some(since) = self.unable_since else { return Ok(()) };
-        if !self.is_rolled_out() {
-            self.disturbed_at = now;
-        }
-        let wanted = self.sources.iter().filter(|it| it.source == self.deployed.schedule.wanted.source);
+        let leading = self.leading().map(|(values, _)| values.schedule.wanted.source.clone());
+        let wanted = self.sources.iter().filter(|it| Some(&it.source) == leading.as_ref());
         let has_worked_since = wanted.map(|it| it.fails_until).fold(since.max(self.disturbed_at), Ord::max);
         // A step-ca may come back, so it is waited for.
         let patience = if matches!(signer, CaSigner::StepCa(_)) { 45 * MINUTE } else { 5 * MINUTE };
         ensure(now < has_worked_since + patience, "nothing can sign, though the source works")
+    }
+
+    /// While a rollout is stuck, the leader can only keep the signer fresh that its own source has given.
+    pub fn note_disturbance(&mut self) {
+        let (signer, now) = (&self.stored.ca.signer, self.now);
+        let leading = self.leading().map(|(values, _)| values.schedule.wanted.source.clone());
+        let renews = |it: &Outside| {
+            Some(&it.source) == leading.as_ref()
+                && signer.source() == leading
+                && signer.roots().contains(&it.root.cert)
+        };
+        let can_renew = matches!(leading, Some(Source::Vault(_) | Source::Supplied(_)))
+            && self.sources.iter().any(renews);
+        if leading.is_none() || !(self.is_rolled_out() || can_renew) || now <= self.bundles_fail_until {
+            self.disturbed_at = now;
+        }
     }
 
     pub fn check_failed_start(&self) -> Outcome {
@@ -85,7 +99,12 @@ impl World {
         let is_in_use = |key: &PrivateKey| matches!(&new.signer, CaSigner::Key(held) if held.key == *key);
         let is_kept =
             old.request_key.as_ref().is_none_or(|key| old.request_key == new.request_key || is_in_use(key));
-        ensure(is_kept, "the key of a request was lost")?;
+        let is_set_aside = after.unused != before.unused;
+        ensure(is_kept || is_set_aside, "the key of a request was lost")?;
+        let is_unused = |bytes: &[u8]| after.unused.values().any(|kept| kept == bytes);
+        let loses_nothing = before.unused.values().all(|bytes| is_unused(bytes))
+            && (!is_set_aside || old.encode().values().all(|text| is_unused(text.as_bytes())));
+        ensure(loses_nothing, "a key that was set aside was lost")?;
 
         let is_wanted = |signer: &CaSigner| self.wanted.is_none() || signer.source() == self.wanted;
         let is_undone = is_wanted(old.newest()) && !is_wanted(new.newest());
@@ -100,7 +119,14 @@ impl World {
             new.roots().iter().all(|root| self.supplied_roots.contains(root)),
             "a root is trusted that the admin did not supply",
         )?;
-        if new.signer == old.signer { Ok(()) } else { self.check_switch(&old.signer, &new.signer) }
+        if is_set_aside {
+            self.cut_off();
+        }
+        if new.signer == old.signer || is_set_aside {
+            Ok(())
+        } else {
+            self.check_switch(&old.signer, &new.signer)
+        }
     }
 
     fn check_switch(&mut self, old: &CaSigner, new: &CaSigner) -> Outcome {
@@ -143,7 +169,7 @@ impl World {
         matches!(signer, CaSigner::StepCa(_)) && has_its_root
     }
 
-    fn is_rolled_out(&self) -> bool {
+    pub fn is_rolled_out(&self) -> bool {
         self.replicas.iter().all(|it| it.view.is_some() && Rc::ptr_eq(&it.values, &self.deployed))
     }
 

@@ -53,9 +53,16 @@ impl Consumers {
     }
 
     /// Starts an app that keeps the certificate, and `roots`, for as long as it can.
-    pub fn start(&mut self, root: &Cert, roots: &Roots, until: Timestamp, is_cut_off: bool) {
+    pub fn start(
+        &mut self,
+        root: &Cert,
+        roots: &Roots,
+        until: Timestamp,
+        is_cut_off: bool,
+        is_restarted: bool,
+    ) {
         hold(&mut self.certificates, root, until, is_cut_off);
-        hold(&mut self.read_once, roots, until, is_cut_off);
+        hold(&mut self.read_once, roots, until, is_cut_off || is_restarted);
     }
 
     pub fn cut_off(&mut self) {

@@ -7,9 +7,9 @@ use super::{
     consumers::KUBELET_DELAY,
     world::{Values, World},
 };
-use crate::ca::{
-    Stored, recovery,
-    rotation::{self, Step},
+use crate::{
+    ca::{Source, Stored, notes::Note, recovery, rotation::Step},
+    pki::Cert,
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -21,9 +21,11 @@ enum Fault {
     /// An earlier release writes the Secret, and drops the entries that it does not know.
     RollBackRelease,
     KillLeader,
+    BundlesFail,
     SourceFails,
     SourceRotatesRoot,
     Rotate,
+    SetAside,
     /// The admin puts an earlier time into `switch-at` or `retire-at`.
     EndWait,
     Restore,
@@ -38,7 +40,17 @@ impl World {
         let all = [
             &usual[..],
             &usual,
-            &[ChangeSource, ChangeSource, SourceFails, EndWait, Restore, Init, RollBackRelease],
+            &[
+                ChangeSource,
+                ChangeSource,
+                SourceFails,
+                EndWait,
+                Restore,
+                Init,
+                RollBackRelease,
+                BundlesFail,
+                SetAside,
+            ],
         ]
         .concat();
         let (fault, now, deployed) = (self.rng.choice(all).unwrap(), self.now, self.deployed.clone());
@@ -59,7 +71,7 @@ impl World {
             // That release keeps no account, so only what its config allows can be waited for afterward.
             RollBackRelease => {
                 let is_usual = |until| until <= now + deployed.pod_lifetime;
-                if self.is_steady() && self.consumers.certificates.iter().all(|it| is_usual(it.until)) {
+                if self.is_rolled_out() && self.consumers.certificates.iter().all(|it| is_usual(it.until)) {
                     self.edit(|stored| (stored.wanted, stored.issued_until) = (None, None));
                 }
             }
@@ -67,6 +79,16 @@ impl World {
                 let Some(index) = self.leader.as_ref().map(|leader| leader.replica) else { return };
                 self.stop(index);
                 self.replicas[index].starts_at = Some(now + between(&mut self.rng, SECOND, MINUTE));
+            }
+            BundlesFail if now >= self.cutting_until => {
+                self.bundles_fail_until = now + between(&mut self.rng, MINUTE, 20 * MINUTE)
+            }
+            SetAside
+                if self.stored.ca.next.is_some()
+                    && self.stored.ca.newest().source() != Some(Source::BuiltIn) =>
+            {
+                let root = self.stored.ca.roots().first().map(Cert::fingerprint);
+                self.edit(|stored| stored.notes.set(Note::SetAside, root.as_deref()));
             }
             SourceFails => {
                 let until = now + between(&mut self.rng, MINUTE, 2 * self.scale);
@@ -78,7 +100,7 @@ impl World {
             }
             Rotate
                 if deployed.schedule.is_built_in()
-                    && rotation::end_of_wait(&self.stored.ca).is_none()
+                    && self.stored.ca.end_of_wait().is_none()
                     && self.stored.ca.next.is_none() =>
             {
                 if let Some(begun) = deployed.schedule.take(Step::Begin, &self.stored.ca, now).unwrap() {
@@ -86,7 +108,7 @@ impl World {
                     self.edit(|stored| stored.ca = begun);
                 }
             }
-            Rotate => {}
+            Rotate | SetAside | BundlesFail => {}
             EndWait => match &self.stored.ca.next {
                 Some(next) if next.switch_at.is_some() => {
                     self.has_deadline = true;
@@ -121,13 +143,14 @@ impl World {
         }
     }
 
-    /// A rollout replaces one replica after the other, and can take long over the second.
+    /// A rollout replaces one replica after the other, and sometimes gets stuck at the second.
     fn deploy(&mut self, values: Rc<Values>) {
         self.note(format_args!("deploys {} {:?}", values.issuer, values.lifetimes));
         self.previous = std::mem::replace(&mut self.deployed, values);
         let (first, mut at) = (self.rng.usize(..2), self.now);
         for replica in [first, 1 - first] {
-            at += between(&mut self.rng, SECOND, 10 * MINUTE);
+            let is_stuck = replica != first && self.rng.u8(..8) == 0;
+            at += if is_stuck { 2 * self.scale } else { between(&mut self.rng, SECOND, 10 * MINUTE) };
             let replica = &mut self.replicas[replica];
             if replica.view.is_some() {
                 replica.starts_at = (!Rc::ptr_eq(&replica.values, &self.deployed)).then_some(at);
@@ -140,6 +163,6 @@ impl World {
     /// The cut also takes what is issued until every replica and every pod has heard of it.
     pub fn cut_off(&mut self) {
         self.consumers.cut_off();
-        self.cutting_until = self.now + 2 * MINUTE + KUBELET_DELAY;
+        self.cutting_until = self.now.max(self.bundles_fail_until) + 2 * MINUTE + KUBELET_DELAY;
     }
 }

@@ -42,8 +42,12 @@ fn seeds() -> Range<u64> {
 fn the_ca_keeps_its_promises_in_every_world() {
     let (seeds, threads) = (seeds(), std::thread::available_parallelism().unwrap().get());
     let run = |share| {
-        let failure =
-            |seed| World::new(seed, seeds.end - seeds.start == 1).run().err().map(|broken| (broken, seed));
+        let failure = |seed| {
+            let mut world = World::new(seed, seeds.end - seeds.start == 1);
+            let broken = world.run().err()?;
+            world.note(format_args!("{broken}"));
+            Some((broken, seed))
+        };
         seeds.clone().skip(share).step_by(threads).filter_map(failure).collect::<Vec<_>>()
     };
     let mut failures = BTreeMap::<_, Vec<_>>::new();

@@ -8,7 +8,12 @@ use super::{
     MINUTE, Outcome, SECOND, between,
     world::{Values, World},
 };
-use crate::ca::{self, Facts, Offer, Stored, holdup::LastingSecret, recovery};
+use crate::ca::{
+    self, Facts, Offer, Stored,
+    holdup::LastingSecret,
+    notes::Note,
+    recovery::{self, Configured},
+};
 
 pub struct Replica {
     pub values: Rc<Values>,
@@ -67,10 +72,18 @@ impl World {
             read => read.unwrap_or_default(),
         };
         let is_current = Rc::ptr_eq(&values, &self.deployed);
-        let judge = |signer| (signer, recovery::judge(&self.stored, signer, &self.consumers.published, None));
-        let stored = Stored::clone(&self.stored);
-        let stored =
-            recovery::start(&values.schedule, stored, configured.as_ref().map(judge), is_current, self.now);
+        let examine = |signer| Configured {
+            verdict: recovery::judge(&self.stored, &signer, &self.consumers.published, None),
+            works: self.signs_until(&signer).is_some(),
+            signer,
+        };
+        let stored = recovery::start(
+            &values.schedule,
+            Stored::clone(&self.stored),
+            configured.map(examine),
+            is_current,
+            self.now,
+        );
         self.note(format_args!("replica {index} starts, for {:?}", values.schedule.wanted.source));
         self.stop(index);
         if is_current {
@@ -92,9 +105,11 @@ impl World {
     fn lead(&mut self) -> Outcome {
         let (Some((values, seen)), now) = (self.leading(), self.now) else { return Ok(()) };
         let mut leader = self.leader.take().unwrap();
-        self.consumers.publish(seen.ca.roots(), now);
+        if now >= self.bundles_fail_until {
+            self.consumers.publish(seen.ca.roots(), now);
+        }
 
-        leader.offer = self.ask(&values.schedule.wanted.source, &seen, leader.offer);
+        leader.offer = self.ask(&values.schedule, &seen, leader.offer);
         let is_scheduled = seen.ca.next.as_ref().is_some_and(|next| next.switch_at.is_some());
         let is_unable = is_scheduled && self.signs_until(&seen.ca.signer).is_none();
         leader.unable_since = is_unable.then(|| leader.unable_since.unwrap_or(now));
@@ -108,7 +123,7 @@ impl World {
             authority: &self.authority,
             offer: leader.offer.clone(),
             is_current: Rc::ptr_eq(&values, &self.deployed),
-            is_published: true,
+            is_published: *self.consumers.published == seen.ca.roots(),
             unable_for,
             lasting: lasting.map(|until| LastingSecret { name: "shop/web-tls".into(), until }),
         };
@@ -148,7 +163,10 @@ impl World {
         let roots = if is_secret { Rc::new(seen.ca.roots()) } else { self.consumers.delivered.clone() };
         // A pod does not start before its namespace has a bundle.
         if !self.consumers.delivered.is_empty() {
-            self.consumers.start(root, &roots, until, self.now < self.cutting_until);
+            // A pod that lacks the root of its own certificate works with nobody, so it is restarted on `status`'s warning.
+            let missed_its_root =
+                !roots.contains(root) && self.stored.notes.time(Note::CutShort) > Some(self.now);
+            self.consumers.start(root, &roots, until, self.now < self.cutting_until, missed_its_root);
         }
         Some(until)
     }

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 
 use super::world::World;
 use crate::{
-    ca::{self, CaSigner, HeldKey, Offer, Source, StepCaAccess, Stored, notes::Note},
+    ca::{self, CaSigner, HeldKey, Offer, Source, StepCaAccess, Stored, notes::Note, rotation::Schedule},
     pki::{CaKeyPair, Cert, KeyType, PrivateKey},
 };
 
@@ -102,11 +102,12 @@ impl World {
         })
     }
 
-    pub fn ask(&mut self, source: &Source, seen: &Stored, last: Offer) -> Offer {
+    pub fn ask(&mut self, own: &Schedule, seen: &Stored, last: Offer) -> Offer {
+        let source = &own.wanted.source;
         let (now, failed) = (self.now, Offer::Failed("it is down".into()));
         let is_due = |newest: &CaSigner| ca::needs_intermediate(newest, source, now);
         match (source, self.read_signer(source)) {
-            (Source::Vault(_), _) if !is_due(seen.ca.newest()) => Offer::NothingNew,
+            (Source::Vault(_), _) if !ca::in_care_of(own, seen).is_some_and(is_due) => Offer::NothingNew,
             (Source::Vault(_), _) if matches!(&last, Offer::Signer(signer) if !is_due(signer)) => last,
             (Source::Vault(_), _) if self.is_down(source) => failed,
             (Source::Vault(_), _) => {

@@ -63,6 +63,8 @@ pub struct World {
     pub replicas: [Replica; 2],
     pub leader: Option<Leader>,
     pub consumers: Consumers,
+    /// The trust bundles can't be written until then.
+    pub bundles_fail_until: Timestamp,
     /// The times at which the stored CA could call for a step.
     milestones: Vec<Timestamp>,
     /// When the CA or the world last changed. While nothing can sign, the clock takes growing steps from there.
@@ -115,6 +117,7 @@ impl World {
             stored,
             leader: None,
             consumers: Consumers::default(),
+            bundles_fail_until: START,
             milestones: Vec::new(),
             changed_at: START,
             wanted: None,
@@ -127,14 +130,14 @@ impl World {
         }
     }
 
-    pub fn run(mut self) -> Outcome {
+    pub fn run(&mut self) -> Outcome {
         self.note(format_args!("installs {} {:?}", self.deployed.issuer, self.deployed.lifetimes));
         self.init();
         self.backup = self.stored.clone();
         for _ in 0..self.rng.usize(2..10) {
             // Half of the faults come just before the end of a wait, where they do the most harm.
             let pause = between(&mut self.rng, 10 * SECOND, 2 * self.scale);
-            let end = rotation::end_of_wait(&self.stored.ca).filter(|_| self.rng.bool());
+            let end = self.stored.ca.end_of_wait().filter(|_| self.rng.bool());
             let at = end.map_or(self.now + pause, |end| end - pause.min(3 * MINUTE));
             while self.now < at {
                 self.tick(at)?;
@@ -156,12 +159,14 @@ impl World {
     /// Moves the clock to the next moment at which anything can happen, and no further than `limit`.
     fn tick(&mut self, limit: Timestamp) -> Outcome {
         self.now = self.timers().filter(|at| *at > self.now).fold(limit, Timestamp::min);
+        self.note_disturbance();
         // Certificates are issued on both sides of whatever happens now.
         self.issue();
         self.consumers.advance(self.now);
         self.import();
         self.run_replicas()?;
         self.issue();
+        self.note_disturbance();
         self.check_signing()?;
         self.check_trust()
     }
@@ -176,6 +181,7 @@ impl World {
                     + (self.now.duration_since(since.max(self.changed_at)) / 3).unsigned_abs().max(MINUTE / 2)
             }),
             self.outside_root_due(),
+            Some(self.bundles_fail_until),
         ];
         let sources = self.sources.iter().map(|it| it.fails_until);
         replicas.chain(others).flatten().chain(sources).chain(self.milestones.iter().copied())
@@ -201,6 +207,8 @@ impl World {
         change(&mut after);
         if after.ca != self.stored.ca {
             self.note(format_args!("    {} signs, and {}", after.ca.signer, rotation::describe(&after.ca)));
+            self.has_deadline &=
+                after.ca.next.as_ref().is_some_and(|next| next.switch_at.is_some_and(|at| at <= self.now));
             (self.milestones, self.changed_at) = (milestones(&after.ca), self.now);
         }
         self.stored = after.into();

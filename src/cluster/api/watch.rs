@@ -1,6 +1,6 @@
 //! Watches that log their errors, and reconnect by themselves.
 
-use std::{fmt::Debug, future::ready, mem::replace, time::Duration};
+use std::{fmt::Debug, future::ready, time::Duration};
 
 use futures::{Stream, StreamExt, stream};
 use kube::{Api, Resource};
@@ -9,10 +9,13 @@ use kube_runtime::{
     watcher::{self, Config, Event, ExponentialBackoff, watcher},
 };
 use serde::de::DeserializeOwned;
+use tokio::sync::Notify;
 use tracing::{debug, warn};
 
 use super::{error::Error, pager::PAGE_SIZE};
 use crate::telemetry::with_causes;
+
+static START_OVER: Notify = Notify::const_new();
 
 /// Chooses every object, and lists them a page at a time.
 pub fn all() -> Config {
@@ -35,10 +38,7 @@ where
     // kube's default grows to a minute, which is too long to be blind after an API server restart.
     let delays = backon::ExponentialBuilder::new().with_min_delay(Duration::from_millis(200));
     let delays = delays.with_max_delay(Duration::from_secs(2)).with_jitter().without_max_times();
-    let attempt = move || {
-        let events = watcher(api.clone(), chosen.clone());
-        events.scan(false, |is_over, event| ready((!replace(is_over, is_lost(&event))).then_some(event)))
-    };
+    let attempt = move || watcher(api.clone(), chosen.clone()).take_until(START_OVER.notified());
     let events = stream::repeat_with(attempt).flatten().backoff(ExponentialBackoff::from(delays));
     events.map(move |event| event.map_err(|error| log(&what, error)).ok())
 }
@@ -52,14 +52,10 @@ where
     events.filter(|event| ready(!matches!(event, Event::Init | Event::InitApply(_)))).map(drop)
 }
 
-/// An API server that was unreachable may come back with an etcd that was restored. A watch that resumed would wait for a
-/// version that is now in the future, and report nothing. So it starts over with a list.
-fn is_lost<K>(event: &watcher::Result<Event<K>>) -> bool {
-    match event {
-        Err(watcher::Error::WatchStartFailed(kube::Error::Api(status))) => status.code >= 500,
-        Err(error) => matches!(error, watcher::Error::WatchStartFailed(_)),
-        Ok(_) => false,
-    }
+/// Makes every watch of this process list again. After etcd was restored, one that resumed would wait for a version that
+/// is now in the future, and report nothing.
+pub fn start_over() {
+    START_OVER.notify_waiters();
 }
 
 fn log(what: &str, error: watcher::Error) {

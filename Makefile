@@ -16,7 +16,7 @@ lint: ## Check the Rust, the chart, the scripts, the workflows and the licenses
 	@hack/lint
 
 simulate: ## Simulate the CA in 30,000 worlds (SEEDS=FROM..TO picks others)
-	@SEEDS=$${SEEDS:-0..30000} cargo test --locked --lib ca::simulation -- --nocapture
+	@SEEDS=$${SEEDS:-0..30000} cargo test --locked --lib simulation:: -- --nocapture
 
 fuzz: ## Fuzz the parsers for ten minutes (FUZZ_SECONDS changes that)
 	@hack/fuzz

@@ -48,5 +48,7 @@ mod wellknown;
 pub mod fuzzing;
 #[cfg(test)]
 mod properties;
+#[cfg(test)]
+mod simulation;
 
 pub use cli::run;

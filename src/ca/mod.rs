@@ -13,8 +13,6 @@ mod import;
 pub mod notes;
 pub mod recovery;
 pub mod rotation;
-#[cfg(test)]
-mod simulation;
 mod state;
 mod stored;
 

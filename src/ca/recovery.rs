@@ -82,7 +82,7 @@ pub fn start(
     match verdict {
         Verdict::SetAside(_) => stored.set_aside(signer, now),
         Verdict::InDoubt => {
-            stored.notes.set(Note::InDoubt, stored.ca.roots().first().map(Cert::fingerprint).as_deref())
+            stored.notes.set(Note::InDoubt, stored.ca.roots().first().map(Cert::fingerprint).as_deref());
         }
         Verdict::Keep if stored.ca.signer.source().is_none() || works && has_same_roots(&stored, &signer) => {
             stored.ca =

@@ -1,4 +1,4 @@
-//! Changes to the CA that are called off, come at a bad moment, or follow a fault. The simulation in `src/ca` has far more
+//! Changes to the CA that are called off, come at a bad moment, or follow a fault. `src/simulation` has far more
 //! of them. These check that the operator gathers the right facts, and writes what was decided.
 
 use jiff::Timestamp;

@@ -1,24 +1,12 @@
 //! The four sources outside the operator, and the admin who looks after them.
 
-use std::time::Duration;
-
 use jiff::Timestamp;
 
-use super::world::World;
+use super::world::{Outside, World};
 use crate::{
     ca::{self, CaSigner, HeldKey, Offer, Source, StepCaAccess, Stored, notes::Note, rotation::Schedule},
     pki::{CaKeyPair, Cert, KeyType, PrivateKey},
 };
-
-pub struct Outside {
-    pub source: Source,
-    pub root: CaKeyPair,
-    pub intermediate_lifetime: Duration,
-    /// Until then it is down, or holds an unusable key, or its admin signs nothing.
-    pub fails_until: Timestamp,
-    /// What is in the user's Secret.
-    pub supplied: Option<CaSigner>,
-}
 
 impl Outside {
     fn certify(&self, key: Option<PrivateKey>, now: Timestamp) -> HeldKey {

@@ -5,19 +5,14 @@ use std::{fmt, rc::Rc, time::Duration};
 use fastrand::Rng;
 use jiff::Timestamp;
 
-use super::{
-    MINUTE, Outcome, SECOND, between,
-    consumers::Consumers,
-    replicas::{Leader, Replica},
-    sources::Outside,
-};
+use super::{MINUTE, Outcome, SECOND, between, consumers::Consumers};
 use crate::{
     ca::{
-        Ca, CaSigner, Source, Stored,
+        Ca, CaSigner, Offer, Source, Stored,
         rotation::{self, Schedule},
     },
     config::Config,
-    pki::{Cert, Name},
+    pki::{CaKeyPair, Cert, Name},
 };
 
 const START: Timestamp = Timestamp::constant(1_800_000_000, 0);
@@ -45,6 +40,34 @@ pub struct Values {
     pub schedule: Schedule,
     pub pod_lifetime: Duration,
     pub secret_lifetime: Option<Duration>,
+}
+
+pub struct Replica {
+    pub values: Rc<Values>,
+    /// `None` while it is not running.
+    pub view: Option<Rc<Stored>>,
+    /// When its watch brings the last write.
+    pub catches_up_at: Option<Timestamp>,
+    /// When it starts, or a rollout replaces it.
+    pub starts_at: Option<Timestamp>,
+}
+
+pub struct Leader {
+    pub replica: usize,
+    pub since: Timestamp,
+    pub offer: Offer,
+    pub unable_since: Option<Timestamp>,
+}
+
+/// A source outside the operator.
+pub struct Outside {
+    pub source: Source,
+    pub root: CaKeyPair,
+    pub intermediate_lifetime: Duration,
+    /// Until then it is down, or holds an unusable key, or its admin signs nothing.
+    pub fails_until: Timestamp,
+    /// What is in the user's Secret.
+    pub supplied: Option<CaSigner>,
 }
 
 pub struct World {

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 
 use super::{
     MINUTE, Outcome, SECOND, between,
-    world::{Values, World},
+    world::{Leader, Replica, Values, World},
 };
 use crate::ca::{
     self, Facts, Offer, Stored,
@@ -14,23 +14,6 @@ use crate::ca::{
     notes::Note,
     recovery::{self, Configured},
 };
-
-pub struct Replica {
-    pub values: Rc<Values>,
-    /// `None` while it is not running.
-    pub view: Option<Rc<Stored>>,
-    /// When its watch brings the last write.
-    pub catches_up_at: Option<Timestamp>,
-    /// When it starts, or a rollout replaces it.
-    pub starts_at: Option<Timestamp>,
-}
-
-pub struct Leader {
-    pub replica: usize,
-    pub since: Timestamp,
-    pub offer: Offer,
-    pub unable_since: Option<Timestamp>,
-}
 
 impl World {
     pub fn run_replicas(&mut self) -> Outcome {

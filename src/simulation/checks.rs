@@ -2,7 +2,10 @@
 
 use std::rc::Rc;
 
-use super::{MINUTE, Outcome, sources::Outside, world::World};
+use super::{
+    MINUTE, Outcome,
+    world::{Outside, World},
+};
 use crate::{
     ca::{CaSigner, Source, Stored, notes::Note},
     pki::{Cert, PrivateKey},

@@ -81,7 +81,7 @@ impl World {
                 self.replicas[index].starts_at = Some(now + between(&mut self.rng, SECOND, MINUTE));
             }
             BundlesFail if now >= self.cutting_until => {
-                self.bundles_fail_until = now + between(&mut self.rng, MINUTE, 20 * MINUTE)
+                self.bundles_fail_until = now + between(&mut self.rng, MINUTE, 20 * MINUTE);
             }
             SetAside
                 if self.stored.ca.next.is_some()

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::{cluster, issuer, object::narrow};
+use crate::{cluster, issuer};
 
 #[derive(Debug, thiserror::Error)]
 #[error("{source}")]
@@ -58,12 +58,7 @@ struct LookUpFailed(#[source] cluster::Error);
 
 impl From<cluster::Error> for Error {
     fn from(error: cluster::Error) -> Self {
-        // A pod past our limits is its owner's fault, and must not count as an outage.
-        let is_too_large = matches!(&error, cluster::Error::Json(error) if narrow::is_past_a_limit(error));
-        Self::new(
-            if is_too_large { ErrorKind::Forbidden } else { ErrorKind::Unavailable },
-            LookUpFailed(error),
-        )
+        Self::new(ErrorKind::Unavailable, LookUpFailed(error))
     }
 }
 

@@ -189,6 +189,8 @@ fn a_team_cannot_keep_a_request_pending_until_the_kubelet_crashes() {
     let app = crowded["spec"]["containers"][0].take();
     crowded["spec"]["containers"] =
         (0..129).map(|index| with(app.clone(), &json!({"name": format!("c{index}")}))).collect();
+    let volumes = (0..1100).map(|index| json!({"name": format!("v{index}"), "emptyDir": {}}));
+    crowded["spec"]["volumes"].as_array_mut().unwrap().extend(volumes);
     for (pod, phase, cause) in [
         (on_node(pod("forged", "web.shop.svc")), "Pending", "belongs to namespace `billing`"),
         (on_node(pod("renewing", "web.shop.svc")), "Running", "belongs to namespace `billing`"),

@@ -86,7 +86,7 @@ rules:
   - apiGroups: [""]
     resources: [limitranges]
     verbs: [list, watch]
-  # To record on a pod what it was issued. This subresource can't change a pod's spec.
+  # To record on a pod what it was issued, and to ask it to renew. This subresource can't change a pod's spec.
   - apiGroups: [""]
     resources: [pods/status]
     verbs: [patch]
@@ -605,7 +605,9 @@ spec:
         request.userInfo.username.matches("^system:serviceaccount:[^:]+:gatehouse$") && authorizer.group("").resource("pods").subresource("status").check("patch").allowed()
   variables:
     - name: ours
-      expression: '["gatehouse.dev/certificate", "gatehouse.dev/last-failure", "gatehouse.dev/has-certificate"]'
+      expression: >-
+        ["gatehouse.dev/certificate", "gatehouse.dev/last-failure", "gatehouse.dev/confirmed",
+         "gatehouse.dev/has-certificate", "gatehouse.dev/renew"]
     - name: pairs
       expression: >-
         [[object.metadata.?annotations.orValue({}), oldObject.metadata.?annotations.orValue({})],

@@ -25,8 +25,10 @@ pub const AUTHORITY_URL_KEY: &str = "authority-url";
 pub const AUTHORITY_IP_URL_KEY: &str = "authority-ip-url";
 /// The key with step-ca's URL. Its value is empty unless pods may renew at a step-ca.
 pub const STEP_CA_URL_KEY: &str = "step-ca-url";
+/// The bundle has this key while a new root is being published. It asks agents to report once their app has the roots.
+pub const CONFIRM_KEY: &str = "confirm";
 pub const PEM_KEYS: [&str; 2] = [BUNDLE_KEY, ADDITIONAL_ROOTS_KEY];
-pub const URL_KEYS: [&str; 3] = [AUTHORITY_URL_KEY, AUTHORITY_IP_URL_KEY, STEP_CA_URL_KEY];
+pub const SHORT_KEYS: [&str; 4] = [AUTHORITY_URL_KEY, AUTHORITY_IP_URL_KEY, STEP_CA_URL_KEY, CONFIRM_KEY];
 /// The file in the agent's enrollment volume where the kubelet keeps the pod's current annotations.
 pub const ANNOTATIONS_FILE: &str = "annotations";
 /// A pod that has a record of its certificate has this label, with the value `true`.
@@ -120,6 +122,7 @@ pub mod env {
     pub const RELOAD_PROCESS: &str = "GATEHOUSE_RELOAD_PROCESS";
     pub const RELOAD_SIGNAL: &str = "GATEHOUSE_RELOAD_SIGNAL";
     pub const RELOAD_URL: &str = "GATEHOUSE_RELOAD_URL";
+    pub const VERIFY_PORT: &str = "GATEHOUSE_VERIFY_PORT";
 }
 
 /// Whether `text` can name a namespace or a Service.

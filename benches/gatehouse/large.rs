@@ -10,6 +10,7 @@ use serde_json::json;
 
 use crate::{
     admission::SERVICE_ACCOUNT,
+    agents::{Agents, fingerprints},
     load::{self, wait},
     process::Process,
     secrets::service,
@@ -17,6 +18,7 @@ use crate::{
         assert_has, base64,
         cluster::Cluster,
         kube::{Kube, NAMESPACES, WORKLOAD_CA, at, pod},
+        openssl,
         process::gatehouse,
         space::gated,
         text,
@@ -68,46 +70,60 @@ pub fn measure(table: &mut Table) {
         "",
     );
 
-    let Rotation { confirmed, idle, .. } = rotate(&cluster, &calls, only_start);
+    let Publication { confirmed, idle } = publish(&cluster, &calls);
     let detail = format!("after {}, the Services' Secrets have it too", show(idle));
     table.seconds("Large cluster: a new root is published and confirmed", confirmed, 34.0, &detail);
-    let Rotation { confirmed, command, .. } =
-        rotate(&cluster, &calls, |kube| drop(kube.gatehouse(&ROTATE).unwrap()));
-    let detail = format!("the command takes {}", show(command));
-    table.seconds(
-        "Large cluster: the same while `gatehouse ca rotate` reads every pod",
-        confirmed,
-        34.0,
-        &detail,
+    cluster.gatehouse(&["ca", "rotate", "--cancel"]).unwrap();
+    calls.await_quiet();
+
+    let (before, old_root) = ([calls.of("writes"), calls.all()], cluster.bundle("team-0"));
+    let Replacement { command, switched, retired, refusals } = replace_root(&cluster);
+    calls.await_quiet();
+    assert!(!cluster.bundle("team-0").contains(&old_root));
+    let late = cluster.events("gatehouse", "RotationDeadline").len();
+    let detail = format!(
+        "the command takes {}, the new root signs after {}, and {late} stages ended at their deadline",
+        show(command),
+        show(switched)
+    );
+    table.seconds("Large cluster: `ca rotate --within 30m` removes the old root", retired, 1800.0, &detail);
+    let (writes, all) = (calls.of("writes") - before[0], calls.all() - before[1]);
+    table.aside(
+        "Large cluster: the operator's API calls for that",
+        &format!(
+            "{all}, of which {writes} are writes or reviews; the authority turned away {refusals} requests"
+        ),
     );
     let rotating = peak();
     let detail = format!(
-        "{filling:.1} while the cluster fills, {starting:.1} at a restart, {rotating:.1} with two rotations"
+        "{filling:.1} while the cluster fills, {starting:.1} at a restart, {rotating:.1} with the rotations"
     );
     table.at_most("Large cluster: operator RSS at its peak", filling.max(rotating), 64.0, " MiB", &detail);
 }
 
 /// How long after the start of a rotation each of these happened.
-struct Rotation {
-    /// The command that started it ended.
-    command: Duration,
+struct Publication {
     /// The operator had seen the new root in every trust bundle.
     confirmed: Duration,
     idle: Duration,
 }
 
-/// Takes a rotation through all its stages.
-fn rotate(kube: &Kube, calls: &Calls<'_>, start: fn(&Kube)) -> Rotation {
-    let has = |field: &str| kube.get(WORKLOAD_CA).unwrap()["data"][field].is_string();
+struct Replacement {
+    command: Duration,
+    switched: Duration,
+    retired: Duration,
+    refusals: usize,
+}
+
+fn has(kube: &Kube, field: &str) -> bool {
+    kube.get(WORKLOAD_CA).unwrap()["data"][field].is_string()
+}
+
+fn publish(kube: &Kube, calls: &Calls<'_>) -> Publication {
     let started = Instant::now();
-    let (confirmed, command) = std::thread::scope(|scope| {
-        let command = scope.spawn(|| {
-            start(kube);
-            started.elapsed()
-        });
-        wait("the new root to be everywhere", || has("switch-at"));
-        (started.elapsed(), command.join().unwrap())
-    });
+    only_start(kube);
+    wait("the new root to be everywhere", || has(kube, "switch-at"));
+    let confirmed = started.elapsed();
     calls.await_quiet();
     let idle = started.elapsed().saturating_sub(QUIET);
     let secrets = kube.list("/api/v1/secrets?labelSelector=gatehouse.dev/service-secret");
@@ -116,12 +132,29 @@ fn rotate(kube: &Kube, calls: &Calls<'_>, start: fn(&Kube)) -> Rotation {
     let roots = base64(&roots);
     assert_eq!(secrets.iter().filter(|secret| secret["data"]["ca.crt"] == roots).count(), SERVICES);
 
-    for field in ["switch-at", "retire-at"] {
-        kube.patch(WORKLOAD_CA, &json!({"data": {field: base64("2020-01-01T00:00:00Z")}})).unwrap();
-        wait("the next stage", || !has(field));
-        calls.await_quiet();
-    }
-    Rotation { command, confirmed, idle }
+    Publication { confirmed, idle }
+}
+
+fn replace_root(cluster: &Cluster) -> Replacement {
+    let agents = Agents::new(cluster, (0..PODS).map(pod_name).collect());
+    let started = Instant::now();
+    let (command, switched) = std::thread::scope(|scope| {
+        scope.spawn(|| agents.renew_when_asked());
+        let command = scope.spawn(|| {
+            cluster.gatehouse(&["ca", "rotate", "--within=30m"]).unwrap();
+            started.elapsed()
+        });
+        wait("the new root to be everywhere", || has(cluster, "switch-at"));
+        agents.confirm(&cluster.bundle("team-0"));
+        wait("the switch", || has(cluster, "retire-at"));
+        (command.join().unwrap(), started.elapsed())
+    });
+    wait("the old root to go", || openssl::count(&cluster.bundle(&pod_name(PODS - 1).0)) == 1);
+    Replacement { command, switched, retired: started.elapsed(), refusals: agents.refusals() }
+}
+
+fn pod_name(index: usize) -> (String, String) {
+    (format!("team-{}", index % NAMESPACE_COUNT), format!("web-6d4cf56db6-{index:05}"))
 }
 
 /// Ends the command before it reads the pods, which leaves the same work as in a rotation that starts on schedule.
@@ -134,7 +167,7 @@ fn only_start(kube: &Kube) {
 }
 
 fn fill(cluster: &Cluster) {
-    let namespace = |index| format!("team-{}", index % NAMESPACE_COUNT);
+    let namespace = |index| pod_name(index).0;
     load::create(
         cluster,
         NAMESPACES,
@@ -147,12 +180,13 @@ fn fill(cluster: &Cluster) {
     load::in_parallel(NAMESPACE_COUNT, |index| {
         drop(cluster.await_object(&at(&namespace(index), "serviceaccounts/default")));
     });
+    let root = fingerprints(&cluster.bundle("team-0")).concat();
     load::in_parallel(PODS, |index| {
-        let (namespace, name) = (namespace(index), format!("web-6d4cf56db6-{index:05}"));
+        let (namespace, name) = pod_name(index);
         let created = cluster.create(&at(&namespace, "pods"), &gated(pod(&name, "localhost"))).unwrap();
-        // These pods never enroll, so they are given the record that the leader tracks for a running one.
+        // These pods never run, so they are given the record that the leader tracks for a running one.
         let record = json!({
-            "podUid": text(&created["metadata"]["uid"]), "serial": "1", "names": "CN=localhost", "root": "",
+            "podUid": text(&created["metadata"]["uid"]), "serial": "1", "names": "CN=localhost", "root": root,
             "overdueAt": "2100-01-01T00:00:00Z", "notAfter": "2100-01-02T00:00:00Z",
         });
         let metadata = json!({"labels": {"gatehouse.dev/has-certificate": "true"}, "annotations": {"gatehouse.dev/certificate": record.to_string()}});

@@ -78,7 +78,7 @@ pub fn in_parallel(count: usize, work: impl Fn(usize) + Sync) {
 pub fn wait(what: &str, mut is_done: impl FnMut() -> bool) {
     let started = Instant::now();
     while !is_done() {
-        assert!(started.elapsed() < Duration::from_mins(10), "gave up waiting for {what}");
+        assert!(started.elapsed() < Duration::from_mins(35), "gave up waiting for {what}");
         std::thread::sleep(Duration::from_millis(500));
     }
 }

@@ -5,6 +5,7 @@
 mod support;
 
 mod admission;
+mod agents;
 mod issuance;
 mod kubelet;
 mod large;

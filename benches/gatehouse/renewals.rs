@@ -64,7 +64,8 @@ async fn renew(client: &Client, url: &str, body: &Value) -> Vec<u16> {
     loop {
         let answer = client.post(url).json(body).send().await.ok();
         let status = answer.as_ref().map_or(UNANSWERED, |answer| answer.status().as_u16());
-        if status == 201 {
+        // After a lost answer the certificate is superseded, and the agent would use its ServiceAccount token.
+        if status == 201 || status == 401 && failures.contains(&UNANSWERED) {
             return failures;
         }
         failures.push(status);

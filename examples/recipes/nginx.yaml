@@ -60,6 +60,7 @@ spec:
         gatehouse.dev/key-file: tls.key
         gatehouse.dev/roots-file: ca.crt
         gatehouse.dev/reload-process: nginx
+        gatehouse.dev/verify-port: "8443"
     spec:
       # So that the agent can signal the server.
       shareProcessNamespace: true

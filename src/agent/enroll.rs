@@ -37,14 +37,23 @@ pub struct Caller<'a> {
 
 impl Caller<'_> {
     /// Returns new credentials, and whether step-ca issued them, in which case the operator has no record of them.
-    pub async fn enroll(&self, expected: &Expected) -> Result<(Credentials, bool), Error> {
+    /// With `prefers_token`, the current certificate is tried last. After a lost answer, it would be taken for a stolen copy.
+    pub async fn enroll(
+        &self,
+        expected: &Expected,
+        prefers_token: bool,
+    ) -> Result<(Credentials, bool), Error> {
         let key = PrivateKey::generate(self.settings.key_type)?;
         let csr = Csr::nameless(&key)?.to_pem();
         let endpoints = self.settings.endpoints();
         let mut failures = Vec::<FailedAttempt>::new();
-        for (method, url) in self.attempts(&endpoints, expected) {
+        let mut attempts = self.attempts(&endpoints, expected);
+        if prefers_token && endpoints.step_ca.is_none() {
+            attempts.sort_by_key(|(method, _)| matches!(method, Method::Certificate(_)));
+        }
+        for (method, url) in attempts {
             // A CA that is busy would turn away every other credential too.
-            if failures.last().is_some_and(|last| last.url == *url && last.source.retry_after().is_some()) {
+            if failures.iter().any(|failed| failed.url == *url && failed.source.retry_after().is_some()) {
                 continue;
             }
             match self.present(url, method, csr.clone()).await {
@@ -72,13 +81,13 @@ impl Caller<'_> {
         self.first_answer(&urls, async |ca| self.roots_of(&ca).await).await
     }
 
-    /// Returns whether the operator accepted the report. It may be down, or too old to have this route.
-    pub async fn report(&self, report: &Report) -> bool {
+    /// The operator may be down, or too old to know this kind of report.
+    pub async fn report(&self, report: &Report) -> Result<(), Error> {
         let send = async |ca: StepClient| {
             Ok(ca.post::<IgnoredAny>("/report", Some(("authorization", &self.bearer()?)), report).await?)
         };
         let answer = self.first_answer(&self.settings.endpoints().authorities, send).await;
-        answer.inspect_err(|error| debug!("the operator did not take a report: {error}")).is_ok()
+        answer.inspect_err(|error| debug!("the operator did not take a report: {error}")).map(drop)
     }
 
     fn attempts<'a>(

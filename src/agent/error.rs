@@ -46,6 +46,26 @@ impl Error {
         matches!(self, Self::Key(_) | Self::Defect(_) | Self::Pkcs12(_) | Self::Write { .. })
     }
 
+    /// Whether the operator is too old to know such a request.
+    pub fn is_not_understood(&self) -> bool {
+        matches!(
+            self,
+            Self::Call(client::Error::Refused {
+                status: StatusCode::BAD_REQUEST | StatusCode::NOT_FOUND,
+                ..
+            })
+        )
+    }
+
+    /// Whether the CA may have issued a certificate all the same.
+    pub fn may_have_issued(&self) -> bool {
+        match self {
+            Self::Attempts(attempts) => attempts.iter().any(|it| it.source.may_have_issued()),
+            Self::Call(error) => !matches!(error, client::Error::Refused { .. }),
+            _ => self.is_local(),
+        }
+    }
+
     /// The delay that a busy CA asked for. Its answer may not be the last, as an outdated address may be tried next.
     pub fn retry_after(&self) -> Option<Duration> {
         match self {

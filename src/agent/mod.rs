@@ -1,13 +1,14 @@
 //! The agent, which runs in each pod and talks to no API server.
 //!
 //! ```text
-//! files, bundle, annotations ─ plan::next_step ─┬─ enroll ────────┬─▶ files, swapped at once ─▶ reload
+//! files, bundle, annotations ─ plan::next_step ─┬─ enroll ────────┬─▶ files, swapped at once ─▶ reload, verify, confirm
 //!            ▲                                  ├─ refresh roots ─┘                │
 //!            └───────────────────────────────── └─ wait ◀──────────────────────────┘
 //! ```
 //!
 //! Each round starts from what is on disk, so it also checks the outcome of the round before.
 
+mod confirm;
 mod credentials;
 mod enroll;
 mod error;
@@ -17,22 +18,26 @@ mod projected;
 mod reload;
 mod settings;
 mod trust;
+mod verify;
 pub mod wait;
 
 use std::{io::Write, time::Duration};
 
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 pub use credentials::Expected;
+use futures::future::OptionFuture;
 use jiff::Timestamp;
 pub use settings::Settings;
 use tokio::{signal::unix::Signal, time::sleep};
 use tracing::{info, warn};
 
 use self::{
-    credentials::Credentials,
+    confirm::Confirmer,
+    credentials::{Credentials, Defect},
     enroll::Caller,
     error::Error,
     plan::{Memory, Observed, Reason, Step},
+    verify::Verifier,
 };
 use crate::{
     https::step::{FailureKind, Report},
@@ -58,6 +63,8 @@ struct Agent<'a> {
     has_enrolled: bool,
     /// The number of failed attempts since the last certificate.
     failures: u32,
+    /// Whether one of them may have been given a certificate that never reached the files.
+    has_lost_answer: bool,
     pauses: ExponentialBackoff,
     /// The pause before the next renewal, while new certificates are already due when they arrive.
     clock_skew_pause: Duration,
@@ -66,6 +73,8 @@ struct Agent<'a> {
     /// When to tell the app that its files have changed.
     reload_at: Option<Timestamp>,
     reported: Option<(FailureKind, String)>,
+    verifier: Verifier,
+    confirmer: Confirmer,
 }
 
 /// Gets the first certificate, unless the volume already has a valid one.
@@ -89,6 +98,7 @@ pub async fn renew(settings: &Settings, mut hangups: Signal) -> Result<(), Error
     loop {
         let Some(renew_at) = agent.act().await? else { continue };
         agent.reload().await;
+        agent.check_app().await;
         agent.check_record().await;
         if announced.replace(renew_at) != Some(renew_at) {
             info!("will renew at {renew_at:.0}");
@@ -119,11 +129,14 @@ impl<'a> Agent<'a> {
             give_up_at,
             has_enrolled: false,
             failures: 0,
+            has_lost_answer: false,
             pauses: pauses(),
             clock_skew_pause: Duration::ZERO,
             record_check: (now + RECORD_LAG, RECORD_LAG),
             reload_at: None,
             reported: None,
+            verifier: Verifier::default(),
+            confirmer: Confirmer::default(),
         }
     }
 
@@ -158,16 +171,20 @@ impl<'a> Agent<'a> {
             files.request = files.request.take().or(known).or_else(|| expected.request.clone());
             self.current = Some(files.clone());
         }
-        Observed { files, expected, bundle: settings.bundle(), now: Timestamp::now() }
+        let rival = self.current.as_ref().and_then(|current| settings.recorded_after(&current.leaf));
+        Observed { files, expected, bundle: settings.bundle(), rival, now: Timestamp::now() }
     }
 
     async fn enroll(&mut self, seen: &Observed, reason: &Reason) -> Result<(), Error> {
-        let (fresh, is_unrecorded) = self.caller().enroll(&seen.expected).await?;
+        // The operator asks for a renewal through an annotation, and then no longer accepts the old certificate.
+        let prefers_token = self.has_lost_answer || *reason == Reason::Defect(Defect::OtherRequest);
+        let (fresh, is_unrecorded) = self.caller().enroll(&seen.expected, prefers_token).await?;
         self.publish(fresh.clone())?;
         info!(serial = fresh.leaf.serial(), not_after = %fresh.leaf.not_after, because = %reason, "got a certificate");
         set_termination_message("");
         (self.memory.got_sighup, self.memory.jitter) = (false, fastrand::f64());
-        (self.failures, self.pauses, self.reported) = (0, pauses(), None);
+        self.memory.answered_rival.clone_from(&seen.rival);
+        (self.failures, self.has_lost_answer, self.pauses, self.reported) = (0, false, pauses(), None);
         self.record_check = (Timestamp::now() + RECORD_LAG, RECORD_LAG);
         (self.give_up_at, self.has_enrolled) = (Some(fresh.leaf.not_after), true);
         if is_unrecorded {
@@ -191,6 +208,7 @@ impl<'a> Agent<'a> {
         // The kubelet may kill the container before we exit, when the `postStart` hook times out.
         set_termination_message(&format!("can't get a certificate: {error}"));
         self.failures += 1;
+        self.has_lost_answer |= error.may_have_issued();
         if error.is_local() {
             // The record names the certificate that was just lost, which hides both the failure and the expiry.
             self.report_certificate().await;
@@ -245,10 +263,35 @@ impl<'a> Agent<'a> {
         if let Err(error) = reload::notify(self.settings, Some(current)).await {
             let message = format!("can't tell the app to reload: {error}");
             warn!("{message}");
-            self.report(FailureKind::Reload, message).await;
+            // What the app is found to serve says more.
+            if self
+                .reported
+                .as_ref()
+                .is_none_or(|(kind, _)| matches!(kind, FailureKind::Renewal | FailureKind::Reload))
+            {
+                self.report(FailureKind::Reload, message).await;
+            }
             self.reload_at = Some(Timestamp::now() + RELOAD_RETRY);
         } else if self.reported.take_if(|(trouble, _)| *trouble == FailureKind::Reload).is_some() {
-            self.caller().report(&Report::Reloaded).await;
+            self.caller().report(&Report::Reloaded).await.ok();
+        }
+    }
+
+    async fn check_app(&mut self) {
+        let (settings, Some(current)) = (self.settings, &self.current) else { return };
+        let checked = OptionFuture::from(
+            settings.verify_port.map(|port| self.verifier.check(port, &settings.pod_ips, current)),
+        )
+        .await;
+        let loaded = if self.reload_at.is_none() { &current.roots[..] } else { &[] };
+        let caller = Caller { settings, current: Some(current) };
+        self.confirmer.update(&caller, loaded, self.verifier.served.clone()).await;
+        if let Some(Err(problem)) = checked {
+            let message = problem.to_string();
+            if self.reported.as_ref().is_none_or(|(_, last)| *last != message) {
+                warn!("{message}");
+            }
+            self.report(problem.kind(), message).await;
         }
     }
 
@@ -267,13 +310,20 @@ impl<'a> Agent<'a> {
 
     async fn report_certificate(&self) {
         if let Some(current) = &self.current {
-            self.caller().report(&Report::Certificate(Cert::bundle(&current.chain))).await;
+            self.caller().report(&Report::Certificate(Cert::bundle(&current.chain))).await.ok();
         }
     }
 
     async fn report(&mut self, trouble: FailureKind, message: String) {
         let failure = Some((trouble, message.clone()));
-        if self.reported != failure && self.caller().report(&Report::Failure { trouble, message }).await {
+        if self.reported != failure
+            && self
+                .caller()
+                .report(&Report::Failure { trouble, message })
+                .await
+                .err()
+                .is_none_or(|it| it.is_not_understood())
+        {
             self.reported = failure;
         }
     }

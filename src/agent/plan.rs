@@ -15,6 +15,8 @@ pub struct Observed {
     pub expected: Expected,
     /// The trust bundle. It is empty until the namespace has one and the kubelet has noticed.
     pub bundle: Vec<Cert>,
+    /// The serial number of a later certificate on the pod's record, which someone else must have been given.
+    pub rival: Option<String>,
     pub now: Timestamp,
 }
 
@@ -24,6 +26,8 @@ pub struct Memory {
     /// A random number from 0 to 1, which spreads out the renewals of pods that started together.
     pub jitter: f64,
     pub got_sighup: bool,
+    /// The rival that the last renewal has superseded. The kubelet may still show it.
+    pub answered_rival: Option<String>,
     roots_asked: Option<RootsAsked>,
 }
 
@@ -52,6 +56,8 @@ pub enum Reason {
     Due,
     #[error("SIGHUP asked for it")]
     Sighup,
+    #[error("someone else has been given a later certificate for this pod")]
+    Rival,
 }
 
 impl Memory {
@@ -80,6 +86,7 @@ pub fn next_step(seen: &Observed, memory: &Memory) -> Step {
     match files.check(&seen.expected, seen.now) {
         Err(defect) => Step::Enroll(Reason::Defect(defect)),
         Ok(()) if memory.got_sighup => Step::Enroll(Reason::Sighup),
+        Ok(()) if seen.rival.is_some() && seen.rival != memory.answered_rival => Step::Enroll(Reason::Rival),
         Ok(()) if seen.now >= renew_at => Step::Enroll(Reason::Due),
         Ok(()) => Step::Wait { renew_at },
     }
@@ -143,8 +150,13 @@ mod tests {
             let ca = root();
             let (roots, expected) =
                 (vec![ca.cert.clone()], Expected { request: Some("first".into()), addresses: vec![] });
-            let seen =
-                Observed { files: Err(Defect::Incomplete), expected, bundle: roots.clone(), now: START };
+            let seen = Observed {
+                files: Err(Defect::Incomplete),
+                expected,
+                bundle: roots.clone(),
+                rival: None,
+                now: START,
+            };
             let mut world = Self { ca, roots, is_down: false, seen, memory: Memory::default() };
             world.act();
             world

@@ -10,9 +10,9 @@ use crate::{
     pki::{Cert, Name, sha256_hex},
     wellknown::{
         ADDITIONAL_ROOTS_KEY, ANNOTATIONS_FILE, AUTHORITY_IP_URL_KEY, AUTHORITY_URL_KEY, BUNDLE_KEY,
-        STEP_CA_URL_KEY, TOKEN_KEY,
+        CONFIRM_KEY, STEP_CA_URL_KEY, TOKEN_KEY,
     },
-    workload::{annotations, pod::POD_IPS},
+    workload::{annotations, pod::POD_IPS, record::Issued},
 };
 
 /// Where to ask for a certificate.
@@ -28,6 +28,10 @@ impl Settings {
         self.projected_certs(BUNDLE_KEY)
     }
 
+    pub(super) fn asks_to_confirm(&self) -> bool {
+        self.projected(CONFIRM_KEY).is_ok()
+    }
+
     pub(super) fn additional_roots(&self) -> Vec<Cert> {
         self.projected_certs(ADDITIONAL_ROOTS_KEY)
     }
@@ -41,9 +45,16 @@ impl Settings {
     }
 
     pub(super) fn record_lacks(&self, leaf: &Cert) -> bool {
-        let is_record =
-            |line: &str| line.starts_with(annotations::CERTIFICATE) && line.contains(&leaf.serial());
-        self.projected(ANNOTATIONS_FILE).is_ok_and(|file| !file.lines().any(is_record))
+        self.projected(ANNOTATIONS_FILE)
+            .is_ok_and(|file| !value(&file, annotations::CERTIFICATE).contains(&leaf.serial()))
+    }
+
+    /// The serial number on the pod's record, if that certificate is later than `leaf`.
+    pub(super) fn recorded_after(&self, leaf: &Cert) -> Option<String> {
+        let file = self.projected(ANNOTATIONS_FILE).ok()?;
+        let record: String = serde_json::from_str(value(&file, annotations::CERTIFICATE)).ok()?;
+        let Issued { serial, not_before, .. } = serde_json::from_str(&record).ok()?;
+        (not_before > Some(leaf.not_before)).then_some(serial)
     }
 
     pub(super) fn endpoints(&self) -> Endpoints {
@@ -70,15 +81,17 @@ impl Settings {
     }
 }
 
+/// The kubelet writes one `key="value"` on each line. The value is returned with its quotes.
+fn value<'a>(file: &'a str, key: &str) -> &'a str {
+    file.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix('=')).unwrap_or_default()
+}
+
 impl Expected {
     pub fn read(enrollment_dir: &Path, pod_ips: &[IpAddr]) -> Self {
         let Ok(file) = fs::read_to_string(enrollment_dir.join(ANNOTATIONS_FILE)) else {
             return Self { request: None, addresses: pod_ips.to_vec() };
         };
-        // The kubelet writes one `key="value"` on each line.
-        let value = |key: &str| {
-            file.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix('=')).unwrap_or_default()
-        };
+        let value = |key| value(&file, key);
         Self {
             request: Some(sha256_hex(annotations::REQUEST.map(value).join("\n").as_bytes())),
             addresses: if value(annotations::SANS).contains(POD_IPS) { pod_ips.to_vec() } else { Vec::new() },

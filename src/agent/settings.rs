@@ -38,7 +38,7 @@ pub struct Settings {
     /// The certificate lifetime to request when --duration is empty
     #[arg(long, env = env::NOT_AFTER)]
     pub(super) not_after: Option<String>,
-    /// IP addresses that the certificate must include
+    /// The pod's IP addresses, which the certificate must include if its SANs ask for them
     #[arg(long, env = env::POD_IPS, value_delimiter = ',')]
     pub(super) pod_ips: Vec<IpAddr>,
     /// How long to keep trying to get the first certificate
@@ -72,6 +72,9 @@ pub struct Settings {
     /// A URL to POST to when the files change
     #[arg(long, env = env::RELOAD_URL)]
     pub(super) reload_url: Option<LoopbackUrl>,
+    /// A port in this pod on which to check that the app serves the current certificate
+    #[arg(long, env = env::VERIFY_PORT)]
+    pub(super) verify_port: Option<u16>,
 }
 
 /// As under autocert, the variable is set but empty when the pod has no preference.

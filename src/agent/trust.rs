@@ -4,7 +4,7 @@ use backon::{ConstantBuilder, Retryable};
 use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 
-use super::{Caller, Error, POLL_INTERVAL, Settings, files, reload};
+use super::{Caller, Error, POLL_INTERVAL, Settings, confirm::Confirmer, files, reload};
 use crate::pki::Cert;
 
 /// Writes the first roots. In a new namespace the bundle can take a minute to appear, so the operator is the fallback.
@@ -23,7 +23,7 @@ pub async fn first_roots(settings: &Settings) -> Result<(), Error> {
 
 pub async fn follow(settings: &Settings) -> Result<(), Error> {
     first_roots(settings).await?;
-    let mut must_reload = false;
+    let (mut must_reload, mut confirmer) = (false, Confirmer::default());
     loop {
         let roots = settings.bundle();
         if !roots.is_empty() && files::load_roots(&settings.dir, &settings.layout).as_ref() != Some(&roots) {
@@ -33,6 +33,9 @@ pub async fn follow(settings: &Settings) -> Result<(), Error> {
         if must_reload {
             let told = reload::notify(settings, None).await;
             must_reload = told.inspect_err(|error| warn!("can't tell the app to reload: {error}")).is_err();
+        }
+        if !must_reload {
+            confirmer.update(&Caller { settings, current: None }, &roots, None).await;
         }
         sleep(POLL_INTERVAL).await;
     }

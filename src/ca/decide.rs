@@ -6,12 +6,13 @@ use jiff::Timestamp;
 
 use super::{
     Ca, CaSigner, Source, Stored,
+    deadline::Evidence,
     holdup::LastingSecret,
     import,
     notes::Note,
     rotation::{self, Progress, Schedule, Step},
 };
-use crate::pki::{self, Name};
+use crate::pki::{self, Cert, Name};
 
 pub struct Facts<'a> {
     /// The name by which pods reach the operator.
@@ -21,6 +22,10 @@ pub struct Facts<'a> {
     pub offer: Offer,
     pub is_published: bool,
     pub unable_for: Option<Duration>,
+    /// For the goal of the root's stage. This is needed only if there is a deadline.
+    pub evidence: Evidence,
+    /// Whether every certificate is under the intermediate that has replaced a withdrawn one.
+    pub has_moved: bool,
     /// The Secret whose certificate expires last. This is needed only if the change begins a wait.
     pub lasting: Option<LastingSecret>,
 }
@@ -32,6 +37,8 @@ pub enum Offer {
     Unknown,
     NothingNew,
     Signer(CaSigner),
+    /// It has revoked this intermediate.
+    Revoked(Cert),
     Failed(String),
 }
 
@@ -52,6 +59,9 @@ pub fn decide(
     if facts.is_current && !own.is_serving {
         stored.want(&own.wanted, now);
     }
+    if let Offer::Revoked(cert) = &facts.offer {
+        stored.withdraw(cert, true);
+    }
     let canceled = stored.cancel_unwanted().then_some(Step::Cancel);
     let schedule = &own.following(&stored, facts.lasting.as_ref().map(|it| it.until));
 
@@ -61,8 +71,15 @@ pub fn decide(
     let offer = if is_heard { hear_source(schedule, &mut stored, facts, now) } else { Offer::Unknown };
     let renewed = if is_wanted { None } else { renew_in_place(schedule, &mut stored, &facts.offer, now) };
     let source_works = matches!(offer, Offer::NothingNew | Offer::Signer(_));
-    let progress = Progress { is_published: facts.is_published, unable_for: facts.unable_for, source_works };
+    let ends_wait = ends_wait(before, facts, now) && canceled.is_none();
+    let progress =
+        Progress { is_published: facts.is_published, unable_for: facts.unable_for, source_works, ends_wait };
     let step = take_step(schedule, &mut stored, offer, progress, now)?.or(renewed).or(canceled);
+    stored.advance_withdrawn(schedule, facts.has_moved, now);
+    // A deadline is for the root that it was set for.
+    stored
+        .deadline
+        .take_if(|_| !stored.ca.is_changing() || stored.ca.newest().roots() != before.ca.newest().roots());
 
     if schedule.wanted.source == Source::Imported {
         import::request(&mut stored)?;
@@ -70,8 +87,15 @@ pub fn decide(
         stored.notes.set(Note::Request, None);
         stored.notes.set(Note::Imported, None);
     }
+    if !own.is_serving {
+        date_stage(&before.ca, &mut stored, now);
+    }
     explain_waits(schedule, before, &mut stored, step, facts, now);
     Ok((stored != *before).then_some(Change { stored, step }))
+}
+
+fn ends_wait(stored: &Stored, facts: &Facts<'_>, now: Timestamp) -> bool {
+    stored.deadline.is_some_and(|it| it.ends_stage(&stored.ca, facts.evidence, now))
 }
 
 /// Notes whether the source works, and returns what it has for us.
@@ -80,7 +104,7 @@ fn hear_source(schedule: &Schedule, stored: &mut Stored, facts: &Facts<'_>, now:
         return import::accept(stored, facts.authority, now).map_or(Offer::NothingNew, Offer::Signer);
     }
     match &facts.offer {
-        Offer::Unknown => {}
+        Offer::Unknown | Offer::Revoked(_) => {}
         Offer::Failed(why) => stored.notes.set(Note::Problem, Some(why)),
         Offer::NothingNew | Offer::Signer(_) => stored.notes.set(Note::Problem, None),
     }
@@ -125,12 +149,22 @@ fn take_step(
     let (step, after) = match proposed {
         Some(after) => (Step::Propose, Some(after)),
         None if let Some(step) = schedule.due(ca, progress, now) => (step, schedule.take(step, ca, now)?),
+        None if stored.is_withdrawn(&ca.signer) && ca.signer.limit().is_some_and(|it| it.not_after > now) => {
+            (Step::RenewIntermediate, schedule.take(Step::RenewIntermediate, ca, now)?)
+        }
         None => return Ok(None),
     };
     Ok(after.map(|after| {
         stored.ca = after;
         step
     }))
+}
+
+/// A pod that starts after a stage has begun has followed it.
+fn date_stage(before: &Ca, Stored { ca, notes, .. }: &mut Stored, now: Timestamp) {
+    let stage = |ca: &Ca| ca.end_of_wait().map(|_| (ca.next.is_some(), ca.newest().roots().to_vec()));
+    let since = notes.time(Note::StageSince).filter(|_| stage(before) == stage(ca)).unwrap_or(now);
+    notes.set_time(Note::StageSince, ca.end_of_wait().map(|_| since));
 }
 
 /// Keeps the notes from which `gatehouse status` tells why a wait is long, or that one was cut short.
@@ -164,7 +198,11 @@ fn explain_waits(
     // An app that lacks the new root has a certificate from an old one, unless it is only just starting.
     let last_app = ca.retiring.as_ref().map(|old| old.retire_at).max(Some(now + schedule.overlap()));
     let is_new_root = step == Some(Step::Switch) && !rotation::is_trusted(&before.ca, &ca.signer);
-    let cut_short = trusted_by.min(last_app).filter(|_| is_new_root).max(notes.time(Note::CutShort));
+    // A deadline is the admin's word that there are no such apps.
+    let cut_short = trusted_by
+        .min(last_app)
+        .filter(|_| is_new_root && !ends_wait(before, facts, now))
+        .max(notes.time(Note::CutShort));
     notes.set_time(Note::CutShort, cut_short.filter(|until| *until > now));
 }
 

@@ -3,18 +3,23 @@
 //! ```text
 //! a replica starts ─▶ recovery ─┐
 //!                               ├─▶ Stored, which is written whole ─▶ every replica signs by it
-//! the leader's Facts ─▶ decide ─┘
+//! the leader's Facts ─▶ decide ─┤
+//! `ca rotate` ────────▶ orders ─┘
 //! ```
 
+pub mod deadline;
 mod decide;
 mod format;
+pub mod goal;
 pub mod holdup;
 mod import;
 pub mod notes;
+pub mod orders;
 pub mod recovery;
 pub mod rotation;
 mod state;
 mod stored;
+mod withdrawn;
 
 pub use decide::{Change, Facts, Offer, decide, in_care_of, needs_intermediate};
 pub use state::{Ca, CaSigner, HeldKey, Next, Retiring, Source, StepCaAccess};

@@ -19,6 +19,8 @@ pub enum Note {
     ImportRefused,
     /// The fingerprint of the imported intermediate that signs, or is about to.
     Imported,
+    /// When the new root was in every bundle, or after the switch, when it began to sign.
+    StageSince,
     /// When every app will have loaded the new root.
     TrustedBy,
     /// A root began to sign before that time, so some apps may lack it until then.
@@ -44,6 +46,7 @@ impl Note {
             Self::Import => "gatehouse.dev/import",
             Self::ImportRefused => "gatehouse.dev/import-refused",
             Self::Imported => "gatehouse.dev/imported",
+            Self::StageSince => "gatehouse.dev/stage-since",
             Self::TrustedBy => "gatehouse.dev/trusted-by",
             Self::CutShort => "gatehouse.dev/cut-short",
             Self::Stalled => "gatehouse.dev/stalled",

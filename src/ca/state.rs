@@ -1,7 +1,7 @@
 //! The state of a CA, whatever its source: who signs, who will, and which roots are still trusted.
 //! Every replica signs by this state alone, so replicas with different configs agree during a rollout.
 
-use std::{fmt, path::PathBuf};
+use std::{fmt, path::PathBuf, time::Duration};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -10,6 +10,9 @@ use crate::{
     config::IssuerConfig,
     pki::{BadCa, CaKeyPair, Cert, Error, Name, PrivateKey, SigningCa, Usage, verify_chain},
 };
+
+/// The kubelet takes up to a minute and a half to bring a changed ConfigMap to a pod.
+pub const PROPAGATION: Duration = Duration::from_mins(2);
 
 #[derive(Clone, PartialEq)]
 pub struct Ca {
@@ -125,6 +128,10 @@ impl Ca {
         self.next.as_ref().map_or(&self.signer, |next| &next.signer)
     }
 
+    pub fn is_changing(&self) -> bool {
+        self.next.is_some() || self.retiring.is_some()
+    }
+
     /// When the current stage ends, if it is only waiting for that time.
     pub fn end_of_wait(&self) -> Option<Timestamp> {
         self.next
@@ -190,6 +197,14 @@ impl CaSigner {
         match self {
             Self::BuiltIn { intermediate, .. } => intermediate.as_ref().map(|it| &it.cert),
             Self::Key(held) => held.chain.first(),
+            Self::StepCa(_) | Self::Absent { .. } => None,
+        }
+    }
+
+    pub fn issuing_key(&self) -> Option<&PrivateKey> {
+        match self {
+            Self::BuiltIn { intermediate, .. } => intermediate.as_ref().map(|it| &it.key),
+            Self::Key(held) => Some(&held.key),
             Self::StepCa(_) | Self::Absent { .. } => None,
         }
     }

@@ -3,22 +3,27 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize, Serializer};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::json;
 
 use super::{
     Ca, CaSigner, Next, Source,
+    deadline::Deadline,
     notes::{Note, Notes},
+    state::PROPAGATION,
 };
-use crate::{config::duration, pki::Error};
+use crate::{
+    config::duration,
+    pki::{Cert, Error},
+};
 
-/// The kubelet takes up to a minute and a half to bring a changed ConfigMap to a pod.
-pub const PROPAGATION: Duration = Duration::from_mins(2);
 pub const LONGEST_MARGIN: Duration = Duration::from_mins(5);
 /// The most by which `issued_until` is raised ahead of need.
 const RESERVE: Duration = Duration::from_hours(1);
 const WANTED: &str = "wanted.json";
 const ISSUED_UNTIL: &str = "issued-until";
+const DEADLINE: &str = "deadline.json";
+const WITHDRAWN: &str = "withdrawn.json";
 const UNUSED_PREFIX: &str = "unused-";
 
 pub type Data = BTreeMap<String, Vec<u8>>;
@@ -30,9 +35,25 @@ pub struct Stored {
     pub wanted: Option<Wanted>,
     /// Whatever was issued for longer than `wanted` allows will have expired by then.
     pub issued_until: Option<Timestamp>,
+    pub deadline: Option<Deadline>,
+    /// The latest first.
+    pub withdrawn: Vec<Withdrawn>,
     pub notes: Notes,
     /// The entries of CAs that were set aside. They are kept, and never read.
     pub unused: Data,
+}
+
+/// An intermediate that is replaced ahead of its time.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Withdrawn {
+    pub cert: Cert,
+    /// A revoked intermediate signs nothing more, even if there is no other.
+    #[serde(rename = "revoked")]
+    pub is_revoked: bool,
+    pub replaced_at: Option<Timestamp>,
+    #[serde(rename = "left")]
+    pub is_left: bool,
 }
 
 /// What the config of the current rollout asks for.
@@ -40,37 +61,39 @@ pub struct Stored {
 pub struct Wanted {
     pub source: Source,
     /// A certificate of up to this lifetime can be issued without a write to the Secret.
-    #[serde(
-        rename = "maxCertLifetime",
-        serialize_with = "as_text",
-        deserialize_with = "duration::deserialize"
-    )]
+    #[serde(rename = "maxCertLifetime", with = "duration")]
     pub longest: Duration,
 }
 
-fn as_text<S: Serializer>(lifetime: &Duration, to: S) -> Result<S::Ok, S::Error> {
-    to.collect_str(&duration::display(*lifetime))
+fn parse<T: DeserializeOwned>(data: &Data, key: &str) -> Option<T> {
+    serde_json::from_slice(data.get(key)?).ok()
 }
 
 impl Stored {
     pub fn new(ca: Ca) -> Self {
-        Self { ca, wanted: None, issued_until: None, notes: Notes::default(), unused: Data::new() }
+        let (wanted, issued_until, deadline, withdrawn, notes, unused) = Default::default();
+        Self { ca, wanted, issued_until, deadline, withdrawn, notes, unused }
     }
 
     /// An optional entry that can't be read counts as absent, since a later release may have written it.
     pub fn decode(mut data: Data, notes: Notes) -> Result<Self, Error> {
         let ca = Ca::decode(|key| data.get(key).map(Vec::as_slice))?;
-        let wanted = data.get(WANTED).and_then(|json| serde_json::from_slice(json).ok());
+        let (wanted, deadline) = (parse(&data, WANTED), parse(&data, DEADLINE));
+        let withdrawn = parse(&data, WITHDRAWN).unwrap_or_default();
         let issued_until =
             data.get(ISSUED_UNTIL).and_then(|time| str::from_utf8(time).ok()?.trim().parse().ok());
         data.retain(|key, _| key.starts_with(UNUSED_PREFIX));
-        Ok(Self { ca, wanted, issued_until, notes, unused: data })
+        Ok(Self { ca, wanted, issued_until, deadline, withdrawn, notes, unused: data })
     }
 
     pub fn encode(&self) -> Data {
         let mut entries = self.ca.encode();
         entries.extend(self.wanted.as_ref().map(|wanted| (WANTED.into(), json!(wanted).to_string())));
         entries.extend(self.issued_until.map(|time| (ISSUED_UNTIL.into(), time.to_string())));
+        entries.extend(self.deadline.map(|deadline| (DEADLINE.into(), json!(deadline).to_string())));
+        if !self.withdrawn.is_empty() {
+            entries.insert(WITHDRAWN.into(), json!(self.withdrawn).to_string());
+        }
         entries.into_iter().map(|(key, text)| (key, text.into())).chain(self.unused.clone()).collect()
     }
 
@@ -130,7 +153,10 @@ impl Stored {
     pub fn long_wait(&self, now: Timestamp) -> Option<Timestamp> {
         let is_long =
             |end: &Timestamp| self.wanted.as_ref().is_some_and(|it| *end > now + it.longest + LONGEST_MARGIN);
-        self.ca.end_of_wait().filter(|end| is_long(end) || self.notes.get(Note::WaitsFor).is_some())
+        self.ca
+            .end_of_wait()
+            .filter(|_| self.deadline.is_none())
+            .filter(|end| is_long(end) || self.notes.get(Note::WaitsFor).is_some())
     }
 
     /// Lets `signer` take over at once from a CA that nobody trusts any more. The old entries stay under other names,

@@ -7,7 +7,9 @@ mod inject;
 mod input;
 mod list;
 mod manifests;
+mod name;
 mod renew;
+mod rotate;
 mod status;
 mod target;
 
@@ -28,7 +30,7 @@ Examples:
   gatehouse status shop/db-0              Say why a pod has or lacks a certificate
   gatehouse list -A --expiring 2h         List the certificates that expire soon
   gatehouse inject -f app.yaml --diff     Show what the webhook would do to a manifest
-  gatehouse ca rotate                     Replace the workload root, with no failed handshake";
+  gatehouse ca rotate --within 15m        Replace the workload root in minutes";
 
 /// Short-lived TLS certificates for pods, and guards for what must not be deleted
 #[derive(Parser)]
@@ -47,11 +49,11 @@ enum Command {
     Agent(agent::Command),
     /// Show offline what the webhook would do to pods and workloads
     Inject(inject::Args),
-    /// Check an installation, or one pod's certificate
+    /// Check an installation, or the certificate of one pod or Service
     Status(status::Args),
     /// List pods' certificates, with the state of each
     List(list::Args),
-    /// Renew a pod's key and certificate now
+    /// Renew the key and certificate of a pod or a Service now
     Renew(renew::Args),
     /// Rotate or recreate the workload CA, or import an intermediate
     #[command(subcommand)]
@@ -92,14 +94,14 @@ pub fn run() -> ExitCode {
 async fn dispatch(command: Command) -> Result<ExitCode> {
     match command {
         Command::Inject(args) => return inject::run(&args),
-        Command::Status(args) => return Box::pin(status::run(&args)).await,
+        Command::Status(args) => return Box::pin(status::run(args)).await,
         Command::Operator(flags) => {
             let config = input::config(flags.config.as_deref())?;
             Box::pin(operator::run(*flags, config)).await?;
         }
         Command::Agent(command) => Box::pin(agent::run(command)).await?,
         Command::List(args) => Box::pin(list::run(&args)).await?,
-        Command::Renew(args) => Box::pin(renew::run(&args)).await?,
+        Command::Renew(args) => Box::pin(renew::run(args)).await?,
         Command::Ca(command) => Box::pin(ca::run(command)).await?,
         Command::Manifests(args) => Box::pin(manifests::run(&args)).await?,
         Command::ApiserverConfig(args) => Box::pin(apiserver_config::run(&args)).await?,

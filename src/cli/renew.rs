@@ -6,29 +6,36 @@ use anyhow::{Result, bail, ensure};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1 as core;
 use kube::{
-    Api,
+    Api, Client,
     api::{Patch, PatchParams},
 };
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
-use super::{print, status::pod_path, target::Connection};
+use super::{name::Name, print, target::Connection};
 use crate::{
-    cluster::{self, pods},
-    config::duration,
+    cluster::{
+        self,
+        api::{fields, patch},
+        pods,
+    },
+    config::{dns_label, duration},
+    status::{self, certificates::Holder},
     text::message,
     wellknown::ANNOTATIONS_FILE,
-    workload::{annotations, record::CertificateRecord},
+    workload::{annotations, record::CertificateRecord, secret},
 };
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "This sets the pod's annotation gatehouse.dev/renew, so you need permission to patch the pod."
+    after_help = "This sets an annotation on the pod or on the Service's Secret, so you need permission to patch that."
 )]
 pub struct Args {
-    /// The pod that should get a new key and a new certificate
-    #[arg(value_name = "NAMESPACE/POD", value_parser = pod_path)]
-    pod: (String, String),
+    /// What should get a new key and a new certificate: NAMESPACE/POD, NAMESPACE/service/NAME, or a name from `gatehouse list`
+    name: Name,
+    /// The namespace, if the name has none [default: the context's]
+    #[arg(short, long, value_parser = dns_label)]
+    namespace: Option<String>,
     /// How long to wait for the new certificate
     #[arg(long, default_value = "2m", value_parser = duration::parse)]
     timeout: Duration,
@@ -36,10 +43,36 @@ pub struct Args {
     connection: Connection,
 }
 
-pub async fn run(Args { pod: (namespace, name), timeout, connection }: &Args) -> Result<()> {
+pub async fn run(Args { name, mut namespace, timeout, connection }: Args) -> Result<()> {
     let client = connection.client().await?;
+    let (namespace, holder) = name.resolve(&client, &mut namespace).await;
+    if let Holder::Pod(name) = &holder {
+        let before = ask_agent(&client, &namespace, name).await?;
+        let read = async || {
+            Ok(pods::get(&client, &namespace, name).await?.map(|pod| CertificateRecord::of(&pod.metadata)))
+        };
+        return await_certificate(("Pod", &format!("{namespace}/{name}")), &before, read, timeout).await;
+    }
+    let (service, secret) = status::secret::find(&client, &namespace, &holder).await?;
+    let path = format!("{namespace}/{holder}");
+    ensure!(service.is_some(), "no Service asks for {path}, so it is not renewed; delete it");
+    let Some(name) = secret.and_then(|it| it.name) else {
+        bail!("there is no Secret to renew; see `gatehouse status {path}`")
+    };
+    let api = fields::SERVICE_SECRET.within::<core::Secret>(&client, &namespace);
+    let record = |secret: &core::Secret| CertificateRecord::read(secret.metadata.annotations.as_ref());
+    let found = api.get(&name).await.map_err(cluster::Error::from)?;
+    let mut due = found.clone();
+    secret::expire(&mut due);
+    patch::write(&api, Some(&found), &due).await?;
+    let read = async || Ok(api.get_opt(&name).await?.as_ref().map(record));
+    await_certificate(("Secret", &format!("{namespace}/secret/{name}")), &record(&found), read, timeout).await
+}
+
+/// Returns the pod's record from before.
+async fn ask_agent(client: &Client, namespace: &str, name: &str) -> Result<CertificateRecord> {
     let api = Api::<core::Pod>::namespaced(client.clone(), namespace);
-    let Some((pod, full)) = pods::get_whole(&client, namespace, name).await? else {
+    let Some((pod, full)) = pods::get_whole(client, namespace, name).await? else {
         bail!("there is no pod {namespace}/{name}")
     };
     ensure!(!pod.is_trust_only(), "pod {namespace}/{name} has the roots alone, and no certificate to renew");
@@ -57,20 +90,25 @@ pub async fn run(Args { pod: (namespace, name), timeout, connection }: &Args) ->
         "the agent in pod {namespace}/{name} is from an older release, which can't be asked to renew; create the pod again"
     );
 
-    let before = CertificateRecord::of(&pod.metadata);
     let request = json!({"metadata": {"annotations": {annotations::RENEW: Timestamp::now()}}});
     api.patch_metadata(name, &PatchParams::default(), &Patch::Merge(request))
         .await
         .map_err(cluster::Error::from)?;
-    let deadline = Instant::now() + *timeout;
+    Ok(CertificateRecord::of(&pod.metadata))
+}
+
+async fn await_certificate(
+    (kind, path): (&str, &str),
+    before: &CertificateRecord,
+    read: impl AsyncFn() -> cluster::Result<Option<CertificateRecord>>,
+    timeout: Duration,
+) -> Result<()> {
+    let deadline = Instant::now() + timeout;
     loop {
-        let Some(pod) = pods::get(&client, namespace, name).await? else {
-            bail!("pod {namespace}/{name} is gone")
-        };
-        let record = CertificateRecord::of(&pod.metadata);
+        let Some(record) = read().await? else { bail!("{path} is gone") };
         if let Some(issued) = record.issued.as_ref().filter(|_| record.serial() != before.serial()) {
             let line = format!(
-                "Pod {namespace}/{name} was issued serial {}, valid until {}.",
+                "{kind} {path} was issued serial {}, valid until {}.",
                 issued.serial, issued.not_after
             );
             return Ok(print(message(&line) + "\n")?);
@@ -84,7 +122,7 @@ pub async fn run(Args { pod: (namespace, name), timeout, connection }: &Args) ->
         }
         ensure!(
             !is_late,
-            "there is no new certificate yet, and the agent keeps trying; see `gatehouse status {namespace}/{name}`"
+            "there is no new certificate yet, and the request stands; see `gatehouse status {path}`"
         );
         sleep(Duration::from_millis(500)).await;
     }

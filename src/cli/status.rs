@@ -4,18 +4,17 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
-use super::{print, target::Target};
+use super::{name::Name, print, target::Target};
 use crate::{
-    config::InvalidValue,
-    status::{self, Check, Outcome, Report},
+    status::{self, Check, Outcome, Report, certificates::Holder},
     text::message,
-    wellknown::{is_dns_label, is_object_name},
 };
 
 const EXAMPLES: &str = "\
 Examples:
   gatehouse status
   gatehouse status shop/db-0
+  gatehouse status service/web -n shop
   gatehouse status -n platform -o json
 
 The command changes nothing: it tests the webhooks with dry runs. The exit code is 1 if a check fails.";
@@ -23,9 +22,9 @@ The command changes nothing: it tests the webhooks with dry runs. The exit code 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// Explain this pod's certificate
-    #[arg(value_name = "NAMESPACE/POD", value_parser = pod_path)]
-    pod: Option<(String, String)>,
+    /// Explain this certificate: NAMESPACE/POD, NAMESPACE/service/NAME, or a name from `gatehouse list`, whose namespace
+    /// is then that of --namespace or the context
+    name: Option<Name>,
     /// The output format
     #[arg(short, long, value_enum, default_value_t)]
     output: Output,
@@ -40,11 +39,17 @@ pub enum Output {
     Json,
 }
 
-pub async fn run(args: &Args) -> Result<ExitCode> {
-    let installed = args.target.connect().await?;
-    let report = match &args.pod {
-        Some((namespace, name)) => status::pod::explain(&installed, namespace, name).await?,
-        None => status::installation::check(&installed, &installed.config().await?).await?,
+pub async fn run(mut args: Args) -> Result<ExitCode> {
+    let mut installed = args.target.connect().await?;
+    let report = if let Some(name) = args.name {
+        let (namespace, holder) = name.resolve(&installed.client, &mut args.target.namespace).await;
+        installed.installation = args.target.installation();
+        match &holder {
+            Holder::Pod(name) => status::pod::explain(&installed, &namespace, name).await?,
+            _ => status::secret::explain(&installed, &namespace, &holder).await?,
+        }
+    } else {
+        status::installation::check(&installed, &installed.config().await?).await?
     };
     print(match args.output {
         Output::Text => to_text(&report),
@@ -53,14 +58,6 @@ pub async fn run(args: &Args) -> Result<ExitCode> {
         }
     })?;
     Ok(if report.is_healthy() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
-}
-
-pub fn pod_path(text: &str) -> Result<(String, String), InvalidValue> {
-    let parts =
-        text.split_once('/').filter(|(namespace, name)| is_dns_label(namespace) && is_object_name(name));
-    parts
-        .map(|(namespace, name)| (namespace.into(), name.into()))
-        .ok_or(InvalidValue("write NAMESPACE/POD, such as shop/db-0"))
 }
 
 fn to_text(report: &Report) -> String {

@@ -29,9 +29,9 @@ pub struct Connection {
 
 #[derive(clap::Args)]
 pub struct Target {
-    /// The operator's namespace
-    #[arg(short, long, default_value = "gatehouse", value_parser = dns_label)]
-    namespace: String,
+    /// The operator's namespace [default: gatehouse]
+    #[arg(short, long, value_parser = dns_label)]
+    pub namespace: Option<String>,
     /// The name of the operator's Service and Deployment
     #[arg(long, default_value = "gatehouse", value_parser = dns_label)]
     service_name: String,
@@ -54,9 +54,12 @@ impl Connection {
 }
 
 impl Target {
+    pub fn installation(&self) -> Installation {
+        let namespace = self.namespace.clone().unwrap_or("gatehouse".into());
+        Installation { namespace, name: self.service_name.clone() }
+    }
+
     pub async fn connect(&self) -> Result<Installed> {
-        let installation =
-            Installation { namespace: self.namespace.clone(), name: self.service_name.clone() };
-        Ok(Installed { client: self.connection.client().await?, installation })
+        Ok(Installed { client: self.connection.client().await?, installation: self.installation() })
     }
 }

@@ -17,6 +17,7 @@ pub mod pods;
 pub mod service_secrets;
 pub mod services;
 pub mod signing_keys;
+pub mod survey;
 
 pub use api::{
     Kind,

@@ -3,25 +3,34 @@
 use std::pin::pin;
 
 use futures::{Stream, TryStreamExt};
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod as WholePod;
 use kube::{
     Client,
-    api::{GetParams, ListParams, Patch},
+    api::{GetParams, ListParams, Patch, PostParams},
     core::{self, PartialObjectMeta},
 };
-use serde::{Deserialize, de::DeserializeOwned};
+use serde::{
+    Deserialize,
+    de::{DeserializeOwned, IgnoredAny},
+};
 use serde_json::{Value, json, value::RawValue};
 
 use super::{
     Result,
     api::{
         fields,
+        index::Key,
         pager::{listed, paged},
         patch,
     },
     found,
 };
-use crate::{pki::PodRef, wellknown::RECORDED_LABEL, workload::pod::Pod};
+use crate::{
+    pki::PodRef,
+    wellknown::RECORDED_LABEL,
+    workload::{annotations, pod::Pod},
+};
 
 /// The field selector for pods that are running or about to.
 pub const UNFINISHED: &str = "status.phase!=Succeeded,status.phase!=Failed";
@@ -66,6 +75,31 @@ pub async fn patch_metadata(client: &Client, pod: &PodRef, mut metadata: Value) 
     let api = fields::IDENTITY.within::<PartialObjectMeta<WholePod>>(client, &pod.namespace);
     api.patch_status(&pod.name, &patch::params(), &Patch::Merge(json!({"metadata": metadata}))).await?;
     Ok(())
+}
+
+/// Asks the pod's agent for a new key and certificate, as `gatehouse renew` does.
+pub async fn ask_to_renew(client: &Client, Key { namespace, name }: &Key) -> Result<()> {
+    let request = json!({"metadata": {"annotations": {annotations::RENEW: Timestamp::now()}}});
+    let api = fields::IDENTITY.within::<PartialObjectMeta<WholePod>>(client, namespace);
+    found(api.patch_status(name, &patch::params(), &Patch::Merge(request)).await).map(drop)
+}
+
+/// The API server answers 429 if a disruption budget forbids it for now.
+pub async fn evict(client: &Client, pod: &PodRef, is_dry_run: bool) -> Result<()> {
+    let eviction = json!({
+        "apiVersion": "policy/v1",
+        "kind": "Eviction",
+        "metadata": {"name": pod.name},
+        "deleteOptions": {"preconditions": {"uid": pod.uid}},
+    });
+    let params = PostParams { dry_run: is_dry_run, ..PostParams::default() };
+    let request = collection(Some(&pod.namespace)).create_subresource(
+        "eviction",
+        &pod.name,
+        &params,
+        eviction.to_string().into(),
+    )?;
+    found(client.request::<IgnoredAny>(request).await).map(drop)
 }
 
 async fn read<T: DeserializeOwned>(client: &Client, namespace: &str, name: &str) -> Result<Option<T>> {

@@ -2,7 +2,7 @@
 
 use std::{fmt, time::Duration};
 
-use serde::{Deserialize, Deserializer, de::Error};
+use serde::{Deserialize, Deserializer, Serializer, de::Error};
 
 /// The limit is longer than any certificate should live, and short enough that date arithmetic can't overflow.
 const MAX: Duration = Duration::from_hours(100 * 365 * 24);
@@ -35,6 +35,10 @@ pub fn display(duration: Duration) -> impl fmt::Display {
             .filter(|&(count, unit)| count > 0 || (total == 0 && unit == 's'))
             .try_for_each(|(count, unit)| write!(f, "{count}{unit}"))
     })
+}
+
+pub fn serialize<S: Serializer>(duration: &Duration, to: S) -> Result<S::Ok, S::Error> {
+    to.collect_str(&display(*duration))
 }
 
 pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {

@@ -38,10 +38,11 @@ const MAX_EVENTS_AT_ONCE: usize = 20;
 /// A team can forge any number of records, and must not use up the others' Events.
 const MAX_EVENTS_PER_NAMESPACE: usize = MAX_EVENTS_AT_ONCE / 2;
 
-const LABELS: [(State, &str); 6] = [
+const LABELS: [(State, &str); 7] = [
     (State::Expired, "expired"),
     (State::Untrusted, "untrusted"),
     (State::Overdue, "overdue"),
+    (State::NotServed, "not_served"),
     (State::Failing, "failing"),
     (State::Stale, "stale"),
     (State::Valid, "valid"),
@@ -131,7 +132,7 @@ fn warning(state: State) -> Option<(&'static str, &'static str)> {
             Some(("CertificateUntrusted", "peers no longer trust the root of the certificate that expires"))
         }
         State::Overdue => Some(("RenewalOverdue", "the certificate has not been renewed, and expires")),
-        State::Failing | State::Stale | State::Unknown | State::Valid => None,
+        State::NotServed | State::Failing | State::Stale | State::Unknown | State::Valid => None,
     }
 }
 

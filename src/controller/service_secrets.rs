@@ -212,7 +212,10 @@ impl Reconciler {
             .certificate(namespace, &self.issuance.rules())
             .map(|wanted| wanted.checksum())
             .unwrap_or_default();
-        let due = |held: &Contents| held.due(&request, issuer.roots.own(), issuer.not_after());
+        let due = |held: &Contents| match held.chain.first() {
+            Some(leaf) if issuer.stored.must_reissue(leaf) => Some(Timestamp::MIN),
+            _ => held.due(&request, issuer.roots.own(), issuer.not_after()),
+        };
         let uid = service.metadata.uid.as_deref().unwrap_or_default();
         let unwritten = || self.unwritten.borrow_mut();
         let mut fresh = unwritten().get(key).cloned();
@@ -236,6 +239,7 @@ impl Reconciler {
                     held,
                     layout,
                     TrustedRoots { own: issuer.roots.own(), published: issuer.roots.published() },
+                    Timestamp::now(),
                 )?;
             }
             secret::note_failure(&mut secret, failure.as_ref().map(Error::note), Timestamp::now());

@@ -48,7 +48,7 @@ use crate::{
     telemetry::metrics::Counts,
     wellknown::{
         ADDITIONAL_ROOTS_KEY, AUTHORITY_IP_URL_KEY, AUTHORITY_URL_KEY, BUNDLE_CONFIG_MAP, BUNDLE_KEY,
-        FIELD_MANAGER, STEP_CA_URL_KEY,
+        CONFIRM_KEY, FIELD_MANAGER, STEP_CA_URL_KEY,
     },
 };
 
@@ -254,7 +254,8 @@ impl Publisher {
             (AUTHORITY_IP_URL_KEY, by_address.unwrap_or(by_name).to_string()),
             (STEP_CA_URL_KEY, issuer.step_ca_url().map(BaseUrl::to_string).unwrap_or_default()),
         ];
-        Bundle(entries.map(|(key, text)| (key.into(), text)).into())
+        let confirm = issuer.stored.ca.next.as_ref().map(|_| (CONFIRM_KEY, "true".into()));
+        Bundle(entries.into_iter().chain(confirm).map(|(key, text)| (key.into(), text)).collect())
     }
 
     /// All that should exist, the operator's own first.

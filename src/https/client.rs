@@ -1,6 +1,9 @@
 //! A small HTTP client for talking to a CA.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use actix_web::web::Bytes;
 use http::{Request, Response, StatusCode};
@@ -18,7 +21,7 @@ use rustls::{
     },
     pki_types::{CertificateDer, ServerName, UnixTime},
 };
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio_rustls::TlsConnector;
 
 use super::{PROVIDER, root_store, verify_handshake_signatures};
@@ -83,7 +86,10 @@ impl Client {
 
     /// Does not verify the server, so use it only if the answer is checked by other means, or doesn't matter.
     pub fn unverified(identity: Option<(&[Cert], &PrivateKey)>) -> Result<Self, Error> {
-        Self::with(builder()?.dangerous().with_custom_certificate_verifier(Arc::new(AnyServer)), identity)
+        Self::with(
+            builder()?.dangerous().with_custom_certificate_verifier(Arc::<AnyServer>::default()),
+            identity,
+        )
     }
 
     pub async fn send(&self, request: http::Result<Request<Vec<u8>>>) -> Result<Response<Bytes>, Error> {
@@ -100,13 +106,7 @@ impl Client {
         config: ConfigBuilder<ClientConfig, WantsClientCert>,
         identity: Option<(&[Cert], &PrivateKey)>,
     ) -> Result<Self, Error> {
-        let config = match identity {
-            Some((chain, key)) => config.with_client_auth_cert(
-                chain.iter().map(|cert| cert.der().clone()).collect(),
-                key.der().clone_key(),
-            )?,
-            None => config.with_no_client_auth(),
-        };
+        let config = identified(config, identity)?;
         let mut tcp = HttpConnector::new();
         tcp.enforce_http(false);
         tcp.set_nodelay(true);
@@ -133,22 +133,50 @@ pub async fn handshake(
     connected.map(drop).map_err(|error| Error::Transport(error.into()))
 }
 
+/// Returns the certificate that a server presents, even if it goes on to reject ours.
+pub async fn served_certificate(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    name: ServerName<'static>,
+    identity: (&[Cert], &PrivateKey),
+) -> Result<CertificateDer<'static>, Error> {
+    let server = Arc::<AnyServer>::default();
+    let config =
+        identified(builder()?.dangerous().with_custom_certificate_verifier(server.clone()), Some(identity))?;
+    // A proper close keeps an error out of the app's log.
+    let visit = async { TlsConnector::from(Arc::new(config)).connect(name, stream).await?.shutdown().await };
+    match (tokio::time::timeout(DEADLINE, visit).await, server.0.get()) {
+        (_, Some(presented)) => Ok(presented.clone()),
+        (Ok(Err(error)), None) => Err(Error::Transport(error.into())),
+        _ => Err(Error::Timeout),
+    }
+}
+
+fn identified(
+    config: ConfigBuilder<ClientConfig, WantsClientCert>,
+    identity: Option<(&[Cert], &PrivateKey)>,
+) -> Result<ClientConfig, rustls::Error> {
+    let Some((chain, key)) = identity else { return Ok(config.with_no_client_auth()) };
+    config.with_client_auth_cert(chain.iter().map(|cert| cert.der().clone()).collect(), key.der().clone_key())
+}
+
 fn builder() -> Result<ConfigBuilder<ClientConfig, WantsVerifier>, rustls::Error> {
     ClientConfig::builder_with_provider(PROVIDER.clone()).with_safe_default_protocol_versions()
 }
 
-#[derive(Debug)]
-struct AnyServer;
+/// Accepts any server, and keeps the first certificate that it is shown.
+#[derive(Debug, Default)]
+struct AnyServer(OnceLock<CertificateDer<'static>>);
 
 impl ServerCertVerifier for AnyServer {
     fn verify_server_cert(
         &self,
-        _: &CertificateDer<'_>,
+        leaf: &CertificateDer<'_>,
         _: &[CertificateDer<'_>],
         _: &ServerName<'_>,
         _: &[u8],
         _: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
+        self.0.get_or_init(|| leaf.clone().into_owned());
         Ok(ServerCertVerified::assertion())
     }
 

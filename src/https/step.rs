@@ -34,6 +34,11 @@ pub enum Report {
     },
     /// A reload that had failed has worked now.
     Reloaded,
+    /// What the app has: the checksum of a trust bundle, and the serial number of the certificate that it serves.
+    Confirmed {
+        bundle: Option<String>,
+        served: Option<String>,
+    },
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -41,6 +46,9 @@ pub enum Report {
 pub enum FailureKind {
     Renewal,
     Reload,
+    NotServed,
+    PortClosed,
+    PortNotTls,
 }
 
 #[derive(Serialize, Deserialize)]

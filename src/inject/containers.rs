@@ -158,6 +158,7 @@ fn agent_env(role: Role, template: &Template, injection: &Injection<'_>) -> impl
     // With `restartPolicy: Never`, a failed init container fails the pod for good, so it should outwait an outage.
     let one_chance = role == Role::Bootstrapper && pod.spec.restart_policy.as_deref() == Some("Never");
     let reloads = role != Role::Bootstrapper;
+    let verify_port = options.verify_port.filter(|_| reloads);
     [
         (authority != injection.ca_url().as_str()).then(|| text(env::AUTHORITY_URL, authority)),
         pod.carried_annotations(&identity.subject.common_name)
@@ -165,7 +166,7 @@ fn agent_env(role: Role, template: &Template, injection: &Injection<'_>) -> impl
             .map(|json| text(env::REQUEST, &json)),
         (dir != CERTS_DIR).then(|| text(env::DIR, dir)),
         one_chance.then(|| text(env::PATIENCE, "10m")),
-        injection.decision.identity.wants_addresses.then(|| field(env::POD_IPS, "status.podIPs")),
+        (identity.wants_addresses || verify_port.is_some()).then(|| field(env::POD_IPS, "status.podIPs")),
         options.key_type.map(|key_type| text(env::KEY_TYPE, &word(&key_type))),
         (!formats.is_empty()).then(|| text(env::FORMATS, &formats.join(","))),
         options.files.pkcs12_password.map(|password| text(env::PKCS12_PASSWORD, password)),
@@ -177,6 +178,7 @@ fn agent_env(role: Role, template: &Template, injection: &Injection<'_>) -> impl
         options.reload_process.filter(|_| reloads).map(|process| text(env::RELOAD_PROCESS, process)),
         options.reload_signal.filter(|_| reloads).map(|signal| text(env::RELOAD_SIGNAL, &word(&signal))),
         options.reload_url.as_ref().filter(|_| reloads).map(|url| text(env::RELOAD_URL, url.0.as_str())),
+        verify_port.map(|port| text(env::VERIFY_PORT, &port.to_string())),
     ]
     .into_iter()
     .flatten()

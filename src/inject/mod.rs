@@ -171,6 +171,12 @@ impl Injection<'_> {
 
         patch.insert("/metadata/annotations", true, annotations::STATUS, "injected")?;
         patch.insert("/metadata/annotations", true, annotations::VOLUME, &certs)?;
+        // This tells the renewer from those of earlier releases, whose confirmation a rotation would wait for in vain.
+        let has_renewer =
+            matches!(self.decision.delivery, Delivery::Agent(_)) && !self.decision.options.bootstrapper_only;
+        if has_renewer && !self.injector.renewer.is_autocert {
+            patch.insert("/metadata/annotations", true, annotations::CONFIRMED, "{}")?;
+        }
         if let Some(token) = self.inputs.token {
             patch.insert("/metadata/labels", pod.metadata.labels.is_some(), TOKEN_ID_LABEL, &token.id)?;
         }

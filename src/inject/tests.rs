@@ -252,6 +252,8 @@ fn a_bad_annotation_is_named_with_its_value_and_the_fix() {
         (annotations::AGENT_RESOURCES, "memory=64m", "`cpu=100m, memory=64Mi`"),
         (annotations::CONTAINERS, "ap", "choose from app"),
         (annotations::RELOAD_URL, "http://example.com/", "on loopback"),
+        (annotations::VERIFY_PORT, "0", "from 1 to 65535"),
+        (annotations::VERIFY_PORT, "https", "one port number"),
         (annotations::RELOAD_SIGNAL, "HUP", "name the process"),
         (annotations::RELOAD_PROCESS, "nginx", "shareProcessNamespace"),
     ] {

@@ -111,6 +111,10 @@ enum BadCredential {
     CertificatesNotAccepted,
     #[error("this route needs the current certificate, over mTLS")]
     NoCertificate,
+    #[error(
+        "the certificate is from an intermediate that has been withdrawn, or whose root is retiring; use the ServiceAccount token"
+    )]
+    Disowned,
     #[error("the certificate was not issued to a pod")]
     NotAPod,
     #[error("the pod's name is not valid")]
@@ -228,6 +232,10 @@ impl Authenticator {
             Credential::Certificate(cert) => {
                 let cert = cert.ok_or(BadCredential::NoCertificate)?;
                 (record.presented_serial, record.pod) = (Some(cert.serial()), cert.pod());
+                if issuer.stored.has_disowned(cert) {
+                    record.is_repeat = true;
+                    return Err(BadCredential::Disowned);
+                }
                 Claim::Certificate(cert.pod().ok_or(BadCredential::NotAPod)?)
             }
         };

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use super::{
     Approved, AuditRecord, Error, ErrorKind, Issuance, Requester,
     credential::{Authenticator, Credential, LivePod, Place},
-    pod_record::RecordedPod,
+    pod_record::{RecordedPod, Superseded},
 };
 use crate::{
     cluster::namespaces,
@@ -80,9 +80,12 @@ impl Requester for PodRequest<'_> {
         let decide = |LivePod { pod, reference, token, place }, record: &mut AuditRecord| {
             // The pod can be large, so it is dropped before the next wait.
             let verdict = self.decide(&pod, &reference, &issuance.rules());
-            let (found, _) = self.found.insert((RecordedPod::new(reference.clone(), &pod), place));
+            let mut found = RecordedPod::new(reference.clone(), &pod);
             found.note_in(record, &pod);
+            let is_newest = self.check_newest(&mut found);
+            self.found = Some((found, place));
             async move {
+                is_newest?;
                 let Issuance { client, own_namespace, .. } = issuance;
                 namespaces::check_open(client, &reference.namespace, own_namespace)
                     .await?
@@ -97,6 +100,17 @@ impl Requester for PodRequest<'_> {
 }
 
 impl PodRequest<'_> {
+    fn check_newest(&self, pod: &mut RecordedPod) -> Result<(), Error> {
+        let Credential::Certificate(Some(presented)) = self.credential else { return Ok(()) };
+        let (serial, keeps_key) = (presented.serial(), self.csr.is_none());
+        if pod.record.supersedes(presented, keeps_key) {
+            let address = self.source.map_or("an unknown address".into(), |ip| ip.to_canonical().to_string());
+            return Err(Error::new(ErrorKind::Unauthenticated, Superseded { serial, address }));
+        }
+        pod.renewed_from = keeps_key.then_some(serial);
+        Ok(())
+    }
+
     fn decide(&self, pod: &Pod, reference: &PodRef, rules: &Rules) -> Result<Approved, Error> {
         let key = match (self.csr, self.credential) {
             (None, Credential::Certificate(Some(cert))) => {

@@ -14,16 +14,19 @@ use crate::{
     cluster::{events::Events, pods},
     https::step::{FailureKind, Report},
     pki::{self, Cert, PodRef, Usage},
+    telemetry::metrics,
     text::cut,
     wellknown::RECORDED_LABEL,
     workload::{
         annotations,
         pod::Pod,
-        record::{CertificateRecord, Failure, Issued},
+        record::{CertificateRecord, Confirmed, Failure, Issued, MAX_SERIAL, NOT_SERVED},
     },
 };
 
 const RELOAD_FAILED: &str = "ReloadFailed";
+const PORT_CLOSED: &str = "VerifyPortClosed";
+const PORT_NOT_TLS: &str = "VerifyPortNotTLS";
 /// The certificate is sent only after the record is written, so a slow write is given up.
 const DEADLINE: Duration = Duration::from_millis(1500);
 /// A pod that keeps failing in the same way is written this often.
@@ -35,6 +38,8 @@ const MIN_INTERVAL: Duration = Duration::from_secs(2);
 pub struct RecordedPod {
     pub(super) reference: PodRef,
     pub(super) record: CertificateRecord,
+    /// The serial number of the presented certificate, if its key is kept.
+    pub(super) renewed_from: Option<String>,
     /// This comes from the pod's status, which the kubelet writes. The pod's owner can write the record.
     pub is_running: bool,
 }
@@ -42,6 +47,16 @@ pub struct RecordedPod {
 pub struct Recorder<'a> {
     pub issuance: &'a Issuance,
     pub events: &'a Events,
+}
+
+/// Either the pod's key has been copied, or its agent has lost an answer and will now use its ServiceAccount token.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "the certificate with serial {serial} was presented from {address}, but only the pod's newest certificate is a credential"
+)]
+pub(super) struct Superseded {
+    pub serial: String,
+    pub address: String,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -52,6 +67,10 @@ enum BadReport {
     Untrusted(#[from] webpki::Error),
     #[error("`certificate` was issued to another pod")]
     OtherPod,
+    #[error("`confirmed` has a value that is not hexadecimal, or is too long")]
+    NotHex,
+    #[error("the pod's record could not be written; try again")]
+    Unwritten,
 }
 
 /// An expired certificate passes, since the record has to say just that.
@@ -67,7 +86,7 @@ fn verify(pem: &str, pod: &PodRef, roots: &[Cert]) -> Result<Vec<Cert>, BadRepor
 impl RecordedPod {
     pub(super) fn new(reference: PodRef, pod: &Pod) -> Self {
         let is_running = pod.status.phase.as_deref() == Some("Running");
-        Self { reference, record: CertificateRecord::of(&pod.metadata), is_running }
+        Self { reference, record: CertificateRecord::of(&pod.metadata), renewed_from: None, is_running }
     }
 
     /// Tells the audit record what the pod has, and what it asks for.
@@ -84,6 +103,13 @@ impl Recorder<'_> {
             Ok(chain) => drop(self.issued(pod, chain).await),
             Err(error) if matches!(error.kind, ErrorKind::Forbidden | ErrorKind::Malformed) => {
                 self.failed(pod, "CertificateRefused", &error.to_string()).await;
+            }
+            Err(error) if error.cause_as::<Superseded>().is_some() => {
+                metrics::superseded_certificate();
+                let note = format!(
+                    "{error}; the pod's key may have been copied, and the audit records show who got the newer certificate"
+                );
+                self.events.about_pod(&pod.reference).warning("SupersededCertificate", &note).await;
             }
             // The agent has another credential to try, or will try again, and reports it if that fails too.
             Err(_) => {}
@@ -109,11 +135,25 @@ impl Recorder<'_> {
                     .map_err(|cause| Error::new(ErrorKind::Malformed, cause))?;
                 self.issued(&pod, &chain).await;
             }
-            Report::Failure { trouble: FailureKind::Reload, message } => {
-                self.failed(&pod, RELOAD_FAILED, message).await;
+            Report::Failure { trouble, message } => {
+                let reason = match trouble {
+                    FailureKind::Renewal => "RenewalFailed",
+                    FailureKind::Reload => RELOAD_FAILED,
+                    FailureKind::NotServed => NOT_SERVED,
+                    FailureKind::PortClosed => PORT_CLOSED,
+                    FailureKind::PortNotTls => PORT_NOT_TLS,
+                };
+                // The agent sends each failure once, so it has to hear that this one was not taken.
+                let is_too_soon =
+                    |last: &Failure| last.reason != reason && Timestamp::now() - MIN_INTERVAL < last.time;
+                if pod.record.current_failure().is_some_and(is_too_soon) {
+                    return Err(Error::new(ErrorKind::Unavailable, BadReport::Unwritten));
+                }
+                self.failed(&pod, reason, message).await;
             }
-            Report::Failure { trouble: FailureKind::Renewal, message } => {
-                self.failed(&pod, "RenewalFailed", message).await;
+            Report::Confirmed { bundle, served } => {
+                let (pod_uid, bundle, served) = (pod.reference.uid.clone(), bundle.clone(), served.clone());
+                self.confirmed(&pod, &Confirmed { pod_uid, bundle, served }).await?;
             }
             Report::Reloaded
                 if pod.record.current_failure().is_some_and(|failure| failure.reason == RELOAD_FAILED) =>
@@ -127,10 +167,10 @@ impl Recorder<'_> {
 
     /// Returns whether that is settled: the pod has it on record, is gone, or refuses the write.
     pub async fn issued(&self, pod: &RecordedPod, chain: &[Cert]) -> bool {
-        let Some(leaf) = chain.first() else { return true };
+        let Some((leaf, above)) = chain.split_first() else { return true };
         let issued =
-            json!(Issued::new(&pod.reference.uid, leaf, &self.issuance.issuer().roots.fingerprint_of(chain)))
-                .to_string();
+            Issued::new(&pod.reference.uid, leaf, above, &self.issuance.issuer().roots.fingerprint_of(chain));
+        let issued = json!(Issued { renewed_from: pod.renewed_from.clone(), ..issued }).to_string();
         self.write(
             pod,
             json!({"labels": {RECORDED_LABEL: "true"}, "annotations": {annotations::CERTIFICATE: issued}}),
@@ -158,6 +198,23 @@ impl Recorder<'_> {
             self.write(pod, json!({"annotations": {annotations::LAST_FAILURE: json!(failure).to_string()}})),
             events.warning(reason, &failure.message),
         );
+    }
+
+    async fn confirmed(&self, pod: &RecordedPod, confirmed: &Confirmed) -> Result<(), Error> {
+        let is_hex = |text: &String| text.len() <= MAX_SERIAL && text.bytes().all(|c| c.is_ascii_hexdigit());
+        if !confirmed.bundle.iter().chain(&confirmed.served).all(is_hex) {
+            return Err(Error::new(ErrorKind::Malformed, BadReport::NotHex));
+        }
+        let mut changes = json!({annotations::CONFIRMED: json!(confirmed).to_string()});
+        let is_disproved = |failure: &Failure| {
+            failure.serial == confirmed.served
+                && [NOT_SERVED, PORT_CLOSED, PORT_NOT_TLS].contains(&&*failure.reason)
+        };
+        if pod.record.current_failure().is_some_and(is_disproved) {
+            changes[annotations::LAST_FAILURE] = Value::Null;
+        }
+        let is_settled = self.write(pod, json!({"annotations": changes})).await;
+        is_settled.then_some(()).ok_or_else(|| Error::new(ErrorKind::Unavailable, BadReport::Unwritten))
     }
 
     async fn write(&self, RecordedPod { reference, .. }: &RecordedPod, metadata: Value) -> bool {

@@ -51,13 +51,15 @@ pub enum Error {
     RedeemedElsewhere,
     #[error("no issuer can sign yet; `gatehouse status` says why")]
     Absent,
+    #[error("Vault has revoked the intermediate, and has given no other yet; `gatehouse status` says why")]
+    Revoked,
 }
 
 impl Error {
     /// Whether asking again would not help.
     pub fn is_permanent(&self) -> bool {
         match self {
-            Self::Signing(_) | Self::Token(_) | Self::Absent => false,
+            Self::Signing(_) | Self::Token(_) | Self::Absent | Self::Revoked => false,
             Self::StepCa(error) => matches!(**error, step_ca::Error::Refused(_)),
             Self::NeedsCsr | Self::RedeemedElsewhere => true,
         }

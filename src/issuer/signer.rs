@@ -18,7 +18,7 @@ pub enum SubjectKey {
 impl Issuer {
     pub async fn can_sign(&self) -> bool {
         match &self.backend {
-            Backend::Local(ca, _) => ca.not_after() > Timestamp::now(),
+            Backend::Local(ca, _) => ca.not_after() > Timestamp::now() && !self.stored.has_revoked_signer(),
             Backend::StepCa(step_ca) => step_ca.answers().await,
             Backend::Absent => false,
         }
@@ -32,6 +32,7 @@ impl Issuer {
     /// Returns the leaf, then its chain.
     pub async fn sign(&self, key: &SubjectKey, spec: &CertificateSpec) -> Result<Vec<Cert>, Error> {
         match (&self.backend, key) {
+            _ if self.stored.has_revoked_signer() => Err(Error::Revoked),
             (Backend::Local(ca, _), SubjectKey::Requested(Csr { key, .. }) | SubjectKey::Certified(key)) => {
                 Ok(ca.sign(key, spec, Timestamp::now())?)
             }

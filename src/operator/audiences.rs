@@ -7,7 +7,7 @@ use crate::{
         Ca,
         holdup::{Holdup, LastingSecret},
     },
-    cluster::{Result, consumers::Consumers},
+    cluster::{Result, consumers::Consumers, survey::Survey},
     controller::{registration::Registrar, trust_bundle::Publisher},
     live::discovery::LiveApis,
     pki::Cert,
@@ -17,6 +17,7 @@ use crate::{
 pub struct Workloads {
     pub bundles: Rc<Publisher>,
     pub consumers: Consumers,
+    pub survey: Survey,
     pub apis: LiveApis,
 }
 
@@ -32,6 +33,10 @@ impl Audience for Workloads {
     async fn lasting_secret(&self, ca: &Ca) -> Result<Option<LastingSecret>> {
         self.consumers.lasting_secret(ca).await
     }
+
+    fn survey(&self) -> Option<&Survey> {
+        Some(&self.survey)
+    }
 }
 
 impl Audience for ApiServer {
@@ -46,5 +51,9 @@ impl Audience for ApiServer {
 
     async fn lasting_secret(&self, _: &Ca) -> Result<Option<LastingSecret>> {
         Ok(None)
+    }
+
+    fn survey(&self) -> Option<&Survey> {
+        None
     }
 }

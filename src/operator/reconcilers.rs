@@ -14,7 +14,7 @@ use super::{
     trust::ServingCa,
 };
 use crate::{
-    cluster::consumers::Consumers,
+    cluster::{consumers::Consumers, survey::Survey},
     controller::{
         ca_injection, cluster_trust_bundle, csr, expiry, registration::Registrar, service_secrets, token_gc,
         trust_bundle::Publisher, write_limit::WriteLimit,
@@ -63,7 +63,9 @@ pub fn spawn(services: &Services<'_>, serving: &ServingCa, registrar: Option<Rc<
     }
     spawn_workload_ca(services, &mut tasks);
     if let Some((keeper, issuer)) = serving.kept.clone() {
-        tasks.spawn("serving-ca-rotation", async move { keeper.lead(&issuer, &ApiServer(registrar)).await });
+        tasks.spawn("serving-ca-rotation", async move {
+            Box::pin(keeper.lead(&issuer, &ApiServer(registrar))).await
+        });
     }
     if config.token_collector.enabled {
         let (client, lifetime) = (client.clone(), config.token_lifetime());
@@ -95,8 +97,12 @@ fn spawn_workload_ca(services: &Services<'_>, tasks: &mut Tasks) {
     let (namespace, urls) = (installation.namespace.clone(), addresses.authority.subscribe());
     let bundles =
         Rc::new(Publisher::new(client.clone(), namespace, workload.issuer.clone(), urls, events.clone()));
-    let audience =
-        Workloads { bundles: bundles.clone(), consumers: Consumers::new(client, config), apis: apis.clone() };
+    let audience = Workloads {
+        bundles: bundles.clone(),
+        consumers: Consumers::new(client, config),
+        survey: Survey::new(client, config),
+        apis: apis.clone(),
+    };
     tasks.spawn("trust-bundles", async move { Box::pin(bundles.run()).await });
     let (keeper, issuer) = (workload.keeper.clone(), workload.issuer.clone());
     tasks.spawn("workload-ca-rotation", async move { Box::pin(keeper.lead(&issuer, &audience)).await });

@@ -58,6 +58,7 @@ impl Keeper {
                 Ok(issuer) => {
                     // Each wake-up makes the reconcilers go over all their objects, and a new note is no reason for that.
                     let is_new = issuer.stored.ca != last.stored.ca
+                        || issuer.stored.withdrawn != last.stored.withdrawn
                         || issuer.roots.published() != last.roots.published();
                     live.send_if_modified(|current| {
                         *current = issuer.into();

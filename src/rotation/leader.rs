@@ -6,17 +6,19 @@ use std::{
     time::{Duration, Instant},
 };
 
+use futures::future::OptionFuture;
 use jiff::Timestamp;
 
-use super::Keeper;
+use super::{Keeper, evidence::Surveyed};
 use crate::{
     ca::{
         self, Ca, CaSigner, Change, Facts, Next, Offer, Stored,
+        deadline::Evidence,
         holdup::{Holdup, LastingSecret},
         notes::Note,
-        rotation::{self, Schedule},
+        rotation::{self, Schedule, Step},
     },
-    cluster::{self, Retry, Retryable, api::backoff::Backoff},
+    cluster::{self, Retry, Retryable, api::backoff::Backoff, survey::Survey},
     config::duration,
     issuer::{Issuer, LiveIssuer, store::Result},
     pki::Cert,
@@ -35,6 +37,9 @@ pub trait Audience {
     async fn awaited(&self, roots: &[Cert]) -> cluster::Result<Vec<Holdup>>;
 
     async fn lasting_secret(&self, ca: &Ca) -> cluster::Result<Option<LastingSecret>>;
+
+    /// `None` if no pod or Secret has a certificate from this CA.
+    fn survey(&self) -> Option<&Survey>;
 }
 
 /// What the leader has found out about the signer that is next.
@@ -46,10 +51,12 @@ struct Findings {
 
 impl Keeper {
     pub async fn lead(&self, issuer: &LiveIssuer, audience: &impl Audience) -> Infallible {
-        let offer = RefCell::new(Offer::Unknown);
+        let (offer, surveyed) = (RefCell::new(Offer::Unknown), Surveyed::default());
+        let surveys = OptionFuture::from(audience.survey().map(|survey| surveyed.keep_up(survey, issuer)));
         tokio::select! {
             never = self.ask_source(issuer, &offer) => never,
-            never = self.take_steps(issuer, audience, &offer) => never,
+            Some(never) = surveys => never,
+            never = self.take_steps(issuer, audience, &offer, &surveyed) => never,
         }
     }
 
@@ -58,13 +65,15 @@ impl Keeper {
         issuer: &LiveIssuer,
         audience: &impl Audience,
         offer: &RefCell<Offer>,
+        surveyed: &Surveyed,
     ) -> Infallible {
         let (mut backoff, mut findings, mut holdups) =
             (Backoff::default(), Findings::default(), Counts::rotation_holdups());
         loop {
             let seen = issuer.borrow().clone();
             let Stored { ca, notes, .. } = &seen.stored;
-            let outcome = self.advance(&seen, audience, offer, &mut findings).await;
+            let outcome =
+                self.advance(&seen, audience, offer, surveyed.evidence(&seen.stored), &mut findings).await;
             let stalled = outcome.as_ref().err().filter(|error| error.retry() != Retry::AtOnce).map(message);
             let others = [
                 ("secret", seen.stored.long_wait(Timestamp::now()).is_some()),
@@ -72,6 +81,7 @@ impl Keeper {
                     "next_issuer",
                     ca.next.as_ref().is_some_and(|next| rotation::awaits_signer(next, Timestamp::now())),
                 ),
+                ("deadline", seen.stored.deadline.is_some_and(|it| it.at < Timestamp::now())),
                 ("error", stalled.is_some()),
             ];
             let others = others.into_iter().filter_map(|(label, holds)| holds.then_some(label));
@@ -102,6 +112,7 @@ impl Keeper {
         issuer: &Issuer,
         audience: &impl Audience,
         offer: &RefCell<Offer>,
+        [evidence, moved]: [Evidence; 2],
         findings: &mut Findings,
     ) -> Result<Duration> {
         let (seen, offer) = (&issuer.stored, offer.borrow().clone());
@@ -109,11 +120,21 @@ impl Keeper {
         let is_wanted = self.schedule.is_serving || seen.wanted.as_ref() == Some(&self.schedule.wanted);
         let is_current = !is_wanted && self.is_current().await?;
         let authority = &self.authority.host;
-        let mut facts =
-            Facts { authority, is_current, offer, is_published: false, unable_for: None, lasting: None };
+        let mut facts = Facts {
+            authority,
+            is_current,
+            offer,
+            is_published: false,
+            unable_for: None,
+            evidence,
+            has_moved: moved.is_complete,
+            lasting: None,
+        };
         // Each further fact costs calls, which may fail, so it is gathered only if the decision depends on it.
         let mut change = decide(&facts)?;
-        if change.is_none() {
+        if seen.ca.next.is_none() {
+            *findings = Findings::default();
+        } else if change.is_none() {
             self.look(issuer, audience, findings, &mut facts).await?;
             change = decide(&facts)?;
         }
@@ -134,7 +155,9 @@ impl Keeper {
                 TICK
             });
         };
-        self.write(seen, &change).await?;
+        if self.write(seen, &change).await? && !evidence.is_complete && seen.deadline.is_some() {
+            self.report_stragglers(change.step).await;
+        }
         Ok(TICK)
     }
 
@@ -157,8 +180,8 @@ impl Keeper {
                     let patience =
                         duration::display(self.schedule.following(&issuer.stored, None).patience(ca));
                     let note = format!(
-                        "the old issuer can't sign, so there are no new certificates for now; unless it comes back, {} takes over in {patience}, or at an earlier time that you put into the entry `switch-at` of {}",
-                        next.signer, self.store
+                        "the old issuer can't sign, so there are no new certificates for now; unless it comes back, {} takes over in {patience}, or sooner with `gatehouse ca rotate --within`",
+                        next.signer
                     );
                     self.events.warning("OldIssuerCannotSign", &note).await;
                 }
@@ -171,16 +194,28 @@ impl Keeper {
     }
 
     /// If the Secret has moved on from `seen`, nothing is written, and a later tick decides again.
-    async fn write(&self, seen: &Stored, Change { stored: after, step }: &Change) -> Result<()> {
+    async fn write(&self, seen: &Stored, Change { stored: after, step }: &Change) -> Result<bool> {
         let replace = |stored: &mut Stored| {
             if stored == seen {
                 stored.clone_from(after);
             }
             Ok(())
         };
-        if let Some(step) = self.store.update(replace).await?.and(*step) {
+        let is_written = self.store.update(replace).await?.is_some();
+        if let Some(step) = step.filter(|_| is_written) {
             self.announce(step, seen, after).await;
         }
-        Ok(())
+        Ok(is_written)
+    }
+
+    async fn report_stragglers(&self, step: Option<Step>) {
+        let what = match step {
+            Some(Step::Switch) => "the new root signs, though not every pod and Secret was seen to have it",
+            Some(Step::Retire) => {
+                "the old root has retired, though not every pod and Secret was seen to leave it"
+            }
+            _ => return,
+        };
+        self.events.warning("RotationDeadline", &format!("{what}; run `gatehouse status`")).await;
     }
 }

@@ -3,17 +3,21 @@
 //! ```text
 //!            open ─▶ the Secret ─ follow ─▶ LiveIssuer ─▶ whatever signs, or publishes roots
 //!                        ▲                      │
-//! source ─ Offer ─▶ leader ◀────────────────────┘
+//! source ─ Offer ─▶ leader ◀────────────────────┤
+//!                        ▲                      │
+//!                        └──── evidence ◀───────┘
 //! ```
 //!
-//! Every replica runs `open` and `follow`. Only the leader runs the other two.
+//! Every replica runs `open` and `follow`. Only the leader runs the others.
 
 pub mod additional_roots;
+pub mod evidence;
 mod follow;
 mod leader;
 pub mod listener_cert;
 mod open;
 mod source;
+mod vault;
 
 use std::cell::Cell;
 
@@ -64,7 +68,7 @@ impl Keeper {
     }
 
     async fn announce(&self, step: Step, before: &Stored, after: &Stored) {
-        let (signer, stage) = (&after.ca.signer, rotation::describe(&after.ca));
+        let (signer, stage) = (&after.ca.signer, rotation::describe(after));
         let what = match step {
             Step::SetAside => return self.report_set_aside(before, after, recovery::ON_REQUEST).await,
             Step::RenewIntermediate => "the intermediate is renewed".into(),

@@ -3,22 +3,19 @@
 use std::{cell::RefCell, convert::Infallible, pin::pin, time::Duration};
 
 use futures::StreamExt;
-use jiff::Timestamp;
 use tokio::time::{sleep, timeout};
 use tracing::warn;
 
 use super::Keeper;
 use crate::{
-    ca::{self, CaSigner, Offer},
-    cluster::api::{backoff::Backoff, watch},
-    config::{IssuerConfig, VaultConfig, duration},
+    ca::{CaSigner, Offer},
+    cluster::api::watch,
+    config::IssuerConfig,
     issuer::{
         LiveIssuer,
         step_ca::{self, StepCa},
         store::{CaStore, Error, Result},
-        vault,
     },
-    pki::BACKDATE,
     text::message,
 };
 
@@ -49,7 +46,7 @@ impl Keeper {
             IssuerConfig::Supplied { secret_name } => {
                 self.follow_secret(&self.supplied(secret_name), offer).await
             }
-            IssuerConfig::Vault(config) => self.renew_from_vault(config, issuer, offer).await,
+            IssuerConfig::Vault(config) => self.follow_vault(config, issuer, offer).await,
             IssuerConfig::StepCa(_) => {
                 let mut connection = None;
                 loop {
@@ -101,50 +98,7 @@ impl Keeper {
         signer.map_or(Offer::NothingNew, Offer::Signer)
     }
 
-    async fn renew_from_vault(
-        &self,
-        config: &VaultConfig,
-        issuer: &LiveIssuer,
-        offer: &RefCell<Offer>,
-    ) -> Infallible {
-        let is_due = |newest: &CaSigner| {
-            ca::needs_intermediate(newest, &self.schedule.wanted.source, Timestamp::now())
-        };
-        let mut backoff = Backoff::default();
-        loop {
-            // An intermediate exists nowhere else, so it stays on offer until it is stored.
-            let is_offered = matches!(&*offer.borrow(), Offer::Signer(signer) if !is_due(signer));
-            let seen = issuer.borrow().clone();
-            if !ca::in_care_of(&self.schedule, &seen.stored).is_some_and(is_due) {
-                offer.replace(Offer::NothingNew);
-                backoff = Backoff::default();
-            } else if !is_offered {
-                offer.replace(self.try_vault(config).await);
-                backoff.wait().await;
-                continue;
-            }
-            sleep(Duration::from_millis(250)).await;
-        }
-    }
-
-    async fn try_vault(&self, config: &VaultConfig) -> Offer {
-        let signer = match vault::new_intermediate(config, &self.authority.host).await {
-            Ok(held) => CaSigner::Key(held),
-            Err(error) => return self.failed("VaultFailed", &error.to_string()).await,
-        };
-        // Vault shortens a lifetime to its own limit, and signs all the same.
-        let end = signer.limit().map(|cert| cert.not_after);
-        if let Some(end) = end.filter(|end| *end + BACKDATE < Timestamp::now() + config.lifetime) {
-            let note = format!(
-                "the intermediate expires at {end}, short of the {} in `ca.vault.lifetime`; raise the PKI engine's `max_lease_ttl`, or renew its issuer",
-                duration::display(config.lifetime)
-            );
-            self.events.warning("VaultShortenedLifetime", &note).await;
-        }
-        Offer::Signer(signer)
-    }
-
-    async fn failed(&self, reason: &str, why: &str) -> Offer {
+    pub(super) async fn failed(&self, reason: &str, why: &str) -> Offer {
         self.events.warning(reason, why).await;
         Offer::Failed(message(&why))
     }

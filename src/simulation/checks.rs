@@ -33,6 +33,18 @@ impl World {
         ensure(now < has_worked_since + patience, "nothing can sign, though the source works")
     }
 
+    /// A change that has a deadline is over by then, or a few minutes after whatever held it up.
+    pub fn check_deadline(&self) -> Outcome {
+        let Some(deadline) = self.stored.deadline.filter(|_| self.stored.ca.is_changing()) else {
+            return Ok(());
+        };
+        // Another source can take any time to give a signer that works.
+        let is_built_in =
+            self.stored.ca.next.is_none() || self.stored.ca.newest().source() == Some(Source::BuiltIn);
+        let is_late = self.now > deadline.at.max(self.disturbed_at.max(self.changed_at) + 7 * MINUTE);
+        ensure(!(is_built_in && is_late), "a rotation outlasted its deadline")
+    }
+
     /// While a rollout is stuck, the leader can only keep the signer fresh that its own source has given.
     pub fn note_disturbance(&mut self) {
         let (signer, now) = (&self.stored.ca.signer, self.now);
@@ -86,8 +98,9 @@ impl World {
     }
 
     fn state_of(&self, root: &Cert) -> State {
-        let issued = Issued { not_after: self.now + MINUTE, ..Issued::new("", root, &root.fingerprint()) };
-        CertificateRecord { issued: Some(issued), failure: None }
+        let issued =
+            Issued { not_after: self.now + MINUTE, ..Issued::new("", root, &[], &root.fingerprint()) };
+        CertificateRecord { issued: Some(issued), ..CertificateRecord::default() }
             .state(Some(&self.consumers.published), self.now)
     }
 
@@ -124,6 +137,16 @@ impl World {
         )?;
         if is_set_aside {
             self.cut_off();
+        }
+        // A deadline is the admin's word that apps reload or are restarted, and that whoever is left may be cut off.
+        if before.deadline.is_some() && old.retiring.is_some() && new.retiring.is_none() {
+            self.cut_off();
+        } else if before.deadline.is_some() && old.next.is_some() && new.signer.roots() != old.signer.roots()
+        {
+            self.consumers.read_once.iter_mut().for_each(|app| app.is_cut_off = true);
+        }
+        if before.has_revoked_signer() && new.signer != old.signer {
+            self.hurried_roots.extend_from_slice(new.signer.roots());
         }
         if new.signer == old.signer || is_set_aside {
             Ok(())
@@ -182,5 +205,7 @@ impl World {
             && (ca.next.is_none() && ca.retiring.is_none() && *self.consumers.delivered == ca.roots())
             && ca.signer.source().as_ref() == Some(&self.deployed.schedule.wanted.source)
             && self.signs_until(&ca.signer).is_some()
+            && !self.stored.is_withdrawn(&ca.signer)
+            && ca.signer.issuing_cert().is_none_or(|cert| !self.revoked.contains(cert))
     }
 }

@@ -1,6 +1,6 @@
 //! What the admin does, and what goes wrong.
 
-use std::rc::Rc;
+use std::{rc::Rc, time::Duration};
 
 use super::{
     MINUTE, SECOND, between,
@@ -8,7 +8,12 @@ use super::{
     world::{Values, World},
 };
 use crate::{
-    ca::{Source, Stored, notes::Note, recovery, rotation::Step},
+    ca::{
+        CaSigner, Source, Stored,
+        notes::Note,
+        orders::{self, Refusal},
+        recovery,
+    },
     pki::Cert,
 };
 
@@ -25,6 +30,11 @@ enum Fault {
     SourceFails,
     SourceRotatesRoot,
     Rotate,
+    /// `ca rotate --within`
+    Hurry,
+    Cancel,
+    WithdrawIntermediate,
+    VaultRevokes,
     SetAside,
     /// The admin puts an earlier time into `switch-at` or `retire-at`.
     EndWait,
@@ -51,6 +61,7 @@ impl World {
                 BundlesFail,
                 SetAside,
             ],
+            &[Hurry, Hurry, Cancel, WithdrawIntermediate, VaultRevokes],
         ]
         .concat();
         let (fault, now, deployed) = (self.rng.choice(all).unwrap(), self.now, self.deployed.clone());
@@ -72,7 +83,13 @@ impl World {
             RollBackRelease => {
                 let is_usual = |until| until <= now + deployed.pod_lifetime;
                 if self.is_rolled_out() && self.consumers.certificates.iter().all(|it| is_usual(it.until)) {
-                    self.edit(|stored| (stored.wanted, stored.issued_until) = (None, None));
+                    self.edit(|stored| {
+                        *stored = Stored {
+                            notes: stored.notes.clone(),
+                            unused: stored.unused.clone(),
+                            ..Stored::new(stored.ca.clone())
+                        }
+                    });
                 }
             }
             KillLeader => {
@@ -98,28 +115,22 @@ impl World {
                 let root = self.new_root();
                 self.outside(&source).into_iter().for_each(|it| it.root = root.clone());
             }
-            Rotate
-                if deployed.schedule.is_built_in()
-                    && self.stored.ca.end_of_wait().is_none()
-                    && self.stored.ca.next.is_none() =>
-            {
-                if let Some(begun) = deployed.schedule.take(Step::Begin, &self.stored.ca, now).unwrap() {
-                    self.supplied_roots.extend_from_slice(begun.newest().roots());
-                    self.edit(|stored| stored.ca = begun);
-                }
+            Rotate | Hurry => {
+                let within =
+                    matches!(fault, Hurry).then(|| between(&mut self.rng, 8 * MINUTE, 60 * MINUTE).as_secs());
+                self.order(|stored| {
+                    orders::rotate(&deployed.schedule, stored, within.map(Duration::from_secs), now).map(drop)
+                });
             }
-            Rotate | SetAside | BundlesFail => {}
-            EndWait => match &self.stored.ca.next {
-                Some(next) if next.switch_at.is_some() => {
-                    self.has_deadline = true;
-                    self.edit(|stored| stored.ca.next.iter_mut().for_each(|next| next.switch_at = Some(now)));
-                }
-                _ if self.stored.ca.retiring.is_some() => {
-                    self.cut_off();
-                    self.edit(|stored| stored.ca.retiring.iter_mut().for_each(|old| old.retire_at = now));
-                }
-                _ => {}
-            },
+            Cancel => self.order(|stored| orders::cancel(stored, now)),
+            WithdrawIntermediate => self.order(orders::replace_intermediate),
+            VaultRevokes => {
+                let signer =
+                    Some(&self.stored.ca.signer).filter(|it| matches!(it.source(), Some(Source::Vault(_))));
+                self.revoked.extend(signer.and_then(CaSigner::issuing_cert).cloned());
+            }
+            SetAside | BundlesFail => {}
+            EndWait => self.end_wait(),
             Restore => {
                 let backup = Stored::clone(&self.backup);
                 self.cut_off();
@@ -127,6 +138,31 @@ impl World {
                 self.edit(|stored| *stored = backup);
             }
             Init => self.init(),
+        }
+    }
+
+    fn end_wait(&mut self) {
+        let now = self.now;
+        match &self.stored.ca.next {
+            Some(next) if next.switch_at.is_some() => {
+                self.has_deadline = true;
+                self.edit(|stored| stored.ca.next.iter_mut().for_each(|next| next.switch_at = Some(now)));
+            }
+            _ if self.stored.ca.retiring.is_some() => {
+                self.cut_off();
+                self.edit(|stored| stored.ca.retiring.iter_mut().for_each(|old| old.retire_at = now));
+            }
+            _ => {}
+        }
+    }
+
+    /// An order that is refused changes nothing.
+    fn order(&mut self, order: impl FnOnce(&mut Stored) -> Result<(), Refusal>) {
+        let mut after = Stored::clone(&self.stored);
+        if order(&mut after).is_ok() {
+            self.supplied_roots
+                .extend(after.ca.roots().into_iter().filter(|root| !self.stored.ca.roots().contains(root)));
+            self.edit(|stored| *stored = after);
         }
     }
 

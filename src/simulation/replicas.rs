@@ -10,6 +10,8 @@ use super::{
 };
 use crate::ca::{
     self, Facts, Offer, Stored,
+    deadline::Evidence,
+    goal::Aim,
     holdup::LastingSecret,
     notes::Note,
     recovery::{self, Configured},
@@ -31,7 +33,8 @@ impl World {
             let running: Vec<_> =
                 (0..self.replicas.len()).filter(|index| self.replicas[*index].view.is_some()).collect();
             let since = self.now + between(&mut self.rng, SECOND, 20 * SECOND);
-            let elect = |replica| Leader { replica, since, offer: Offer::Unknown, unable_since: None };
+            let elect =
+                |replica| Leader { replica, since, offer: Offer::Unknown, unable_since: None, awaits: None };
             self.leader = self.rng.choice(running).map(elect);
         }
         self.lead()
@@ -94,7 +97,8 @@ impl World {
 
         leader.offer = self.ask(&values.schedule, &seen, leader.offer);
         let is_scheduled = seen.ca.next.as_ref().is_some_and(|next| next.switch_at.is_some());
-        let is_unable = is_scheduled && self.signs_until(&seen.ca.signer).is_none();
+        let is_unable =
+            is_scheduled && (self.signs_until(&seen.ca.signer).is_none() || seen.has_revoked_signer());
         leader.unable_since = is_unable.then(|| leader.unable_since.unwrap_or(now));
         let unable_for = leader.unable_since.map(|since| now.duration_since(since).unsigned_abs());
         let lasting = self
@@ -102,12 +106,15 @@ impl World {
             .secret
             .zip(values.secret_lifetime)
             .map(|(until, longest)| until.min(now + longest));
+        let evidence = self.survey(&mut leader, &seen);
         let facts = Facts {
             authority: &self.authority,
             offer: leader.offer.clone(),
             is_current: Rc::ptr_eq(&values, &self.deployed),
             is_published: *self.consumers.published == seen.ca.roots(),
             unable_for,
+            evidence,
+            has_moved: self.rng.bool(),
             lasting: lasting.map(|until| LastingSecret { name: "shop/web-tls".into(), until }),
         };
         let change = ca::decide(&values.schedule, &seen, &facts, now).unwrap();
@@ -121,6 +128,20 @@ impl World {
         let Some(change) = change else { return Ok(()) };
         self.note(format_args!("replica {index} writes {:?}", change.step));
         self.write(change.stored)
+    }
+
+    /// In half of the stages, a straggler withholds its evidence.
+    fn survey(&mut self, leader: &mut Leader, seen: &Rc<Stored>) -> Evidence {
+        let goal = seen.hurried_root_goal();
+        let known = leader.awaits.take().filter(|(it, _)| Some(it) == goal.as_ref());
+        leader.awaits = known.or(goal.map(|goal| (goal, self.now)));
+        let Some((goal, since)) = &leader.awaits else { return Evidence::default() };
+        let has_followed = match goal.aim {
+            Aim::TrustNewRoot => *self.consumers.delivered == seen.ca.roots(),
+            _ => self.now >= goal.since + MINUTE,
+        };
+        let is_complete = has_followed && goal.since.as_second() % 2 == 0;
+        Evidence { is_complete, awaited_for: self.now.duration_since(*since).unsigned_abs() }
     }
 
     /// Each replica issues a certificate for a pod, and now and then the leader issues one for a Service's Secret.
@@ -137,7 +158,10 @@ impl World {
     }
 
     fn sign(&mut self, seen: &Stored, lifetime: Duration, is_secret: bool) -> Option<Timestamp> {
-        let until = self.signs_until(&seen.ca.signer)?.min(self.now + lifetime);
+        let until = self
+            .signs_until(&seen.ca.signer)
+            .filter(|_| !seen.has_revoked_signer())?
+            .min(self.now + lifetime);
         let root = seen.ca.signer.roots().first()?;
         if !seen.covers(until, self.now) {
             let now = self.now;

@@ -16,8 +16,10 @@ impl Outside {
         HeldKey { source: self.source.clone(), key, chain: vec![cert], roots: vec![self.root.cert.clone()] }
     }
 
-    fn is_current(&self, signer: &CaSigner, now: Timestamp) -> bool {
-        signer.roots().first() == Some(&self.root.cert) && !ca::needs_intermediate(signer, &self.source, now)
+    fn is_current(&self, signer: &CaSigner, stored: &Stored, now: Timestamp) -> bool {
+        !stored.is_withdrawn(signer)
+            && signer.roots().first() == Some(&self.root.cert)
+            && !ca::needs_intermediate(signer, &self.source, now)
     }
 }
 
@@ -68,12 +70,12 @@ impl World {
 
     /// What a replica finds in the user's Secret, or in step-ca's files.
     pub fn read_signer(&mut self, source: &Source) -> Result<Option<CaSigner>, ()> {
-        let (now, is_down) = (self.now, self.is_down(source));
+        let (now, is_down, stored) = (self.now, self.is_down(source), self.stored.clone());
         let Some(outside) = self.outside(source) else { return Ok(None) };
         Ok(match source {
             Source::Supplied(_) if is_down => return Err(()),
             Source::Supplied(_) => {
-                if !outside.supplied.as_ref().is_some_and(|signer| outside.is_current(signer, now)) {
+                if !outside.supplied.as_ref().is_some_and(|signer| outside.is_current(signer, &stored, now)) {
                     outside.supplied = Some(CaSigner::Key(outside.certify(None, now)));
                 }
                 outside.supplied.clone()
@@ -93,7 +95,15 @@ impl World {
     pub fn ask(&mut self, own: &Schedule, seen: &Stored, last: Offer) -> Offer {
         let source = &own.wanted.source;
         let (now, failed) = (self.now, Offer::Failed("it is down".into()));
-        let is_due = |newest: &CaSigner| ca::needs_intermediate(newest, source, now);
+        let is_due =
+            |newest: &CaSigner| ca::needs_intermediate(newest, source, now) || seen.is_withdrawn(newest);
+        let own_cert =
+            seen.ca.signer.issuing_cert().filter(|_| seen.ca.signer.source().as_ref() == Some(source));
+        if let Some(cert) =
+            own_cert.filter(|it| self.revoked.contains(it) && !seen.is_revoked(it) && !self.is_down(source))
+        {
+            return Offer::Revoked(cert.clone());
+        }
         match (source, self.read_signer(source)) {
             (Source::Vault(_), _) if !ca::in_care_of(own, seen).is_some_and(is_due) => Offer::NothingNew,
             (Source::Vault(_), _) if matches!(&last, Offer::Signer(signer) if !is_due(signer)) => last,
@@ -116,7 +126,8 @@ impl World {
             return;
         }
         let outside = self.outside(&Source::Imported).unwrap();
-        let is_done = stored.notes.get(Note::Import).is_some() || outside.is_current(stored.ca.newest(), now);
+        let is_done =
+            stored.notes.get(Note::Import).is_some() || outside.is_current(stored.ca.newest(), &stored, now);
         if let Some(key) = stored.ca.request_key.clone().filter(|_| !is_done) {
             let HeldKey { chain, roots, .. } = outside.certify(Some(key), now);
             self.edit(|stored| stored.notes.set(Note::Import, Some(&Cert::bundle(&[chain, roots].concat()))));

@@ -9,6 +9,7 @@ use super::{MINUTE, Outcome, SECOND, between, consumers::Consumers};
 use crate::{
     ca::{
         Ca, CaSigner, Offer, Source, Stored,
+        goal::Goal,
         rotation::{self, Schedule},
     },
     config::Config,
@@ -57,6 +58,8 @@ pub struct Leader {
     pub since: Timestamp,
     pub offer: Offer,
     pub unable_since: Option<Timestamp>,
+    /// The goal of a hurried stage, and since when it has waited for that.
+    pub awaits: Option<(Goal, Timestamp)>,
 }
 
 /// A source outside the operator.
@@ -81,6 +84,8 @@ pub struct World {
     pub deployed: Rc<Values>,
     pub previous: Rc<Values>,
     pub sources: Vec<Outside>,
+    /// The intermediates that Vault has revoked.
+    pub revoked: Vec<Cert>,
     pub stored: Rc<Stored>,
     pub backup: Rc<Stored>,
     pub replicas: [Replica; 2],
@@ -91,7 +96,7 @@ pub struct World {
     /// The times at which the stored CA could call for a step.
     milestones: Vec<Timestamp>,
     /// When the CA or the world last changed. While nothing can sign, the clock takes growing steps from there.
-    changed_at: Timestamp,
+    pub changed_at: Timestamp,
 
     /// The source that the operator has been told of last.
     pub wanted: Option<Source>,
@@ -136,6 +141,7 @@ impl World {
             previous: deployed.clone(),
             deployed,
             sources: Vec::new(),
+            revoked: Vec::new(),
             backup: stored.clone(),
             stored,
             leader: None,
@@ -191,6 +197,7 @@ impl World {
         self.issue();
         self.note_disturbance();
         self.check_signing()?;
+        self.check_deadline()?;
         self.check_trust()
     }
 
@@ -204,6 +211,11 @@ impl World {
                     + (self.now.duration_since(since.max(self.changed_at)) / 3).unsigned_abs().max(MINUTE / 2)
             }),
             self.outside_root_due(),
+            // The leader surveys the pods for as long as a hurried stage may end.
+            self.stored
+                .deadline
+                .filter(|it| self.now < it.at.max(self.disturbed_at.max(self.changed_at)) + 10 * MINUTE)
+                .map(|_| self.now + MINUTE),
             Some(self.bundles_fail_until),
         ];
         let sources = self.sources.iter().map(|it| it.fails_until);
@@ -229,7 +241,7 @@ impl World {
         let mut after = Stored::clone(&self.stored);
         change(&mut after);
         if after.ca != self.stored.ca {
-            self.note(format_args!("    {} signs, and {}", after.ca.signer, rotation::describe(&after.ca)));
+            self.note(format_args!("    {} signs, and {}", after.ca.signer, rotation::describe(&after)));
             self.has_deadline &=
                 after.ca.next.as_ref().is_some_and(|next| next.switch_at.is_some_and(|at| at <= self.now));
             (self.milestones, self.changed_at) = (milestones(&after.ca), self.now);

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 
 use super::{Error, Finding, Outcome, Report};
 use crate::{
-    ca::{Ca, CaSigner, Stored, notes::Note, rotation},
+    ca::{CaSigner, Stored, notes::Note, rotation},
     cluster::installed::Installed,
     issuer::store::{self, CaStore},
     pki::Cert,
@@ -19,10 +19,10 @@ pub async fn check_serving(installed: &Installed, report: &mut Report) -> Option
         report.add("serving CA", Outcome::Failed.with(why));
         return None;
     }
-    check("serving CA", &store, loaded, report)?.signer.roots().first().cloned()
+    check("serving CA", &store, loaded, report)?.ca.signer.roots().first().cloned()
 }
 
-pub async fn check_workload(installed: &Installed, report: &mut Report) -> Option<Ca> {
+pub async fn check_workload(installed: &Installed, report: &mut Report) -> Option<Stored> {
     let store = CaStore::workload(&installed.client, &installed.installation);
     check("workload CA", &store, load(&store).await, report)
 }
@@ -31,15 +31,16 @@ async fn load(store: &CaStore) -> Result<Stored, Error> {
     store.load().await?.ok_or_else(|| Error::NoSecret(store.to_string()))
 }
 
-fn check(name: &str, store: &CaStore, loaded: Result<Stored, Error>, report: &mut Report) -> Option<Ca> {
+fn check(name: &str, store: &CaStore, loaded: Result<Stored, Error>, report: &mut Report) -> Option<Stored> {
     let (stored, now) = (loaded.map_err(|error| report.add(name, Err(error))).ok()?, Timestamp::now());
-    let (long_wait, Stored { ca, notes, .. }) = (stored.long_wait(now), stored);
-    report.add(name, describe(&ca));
+    let (long_wait, Stored { ca, notes, .. }) = (stored.long_wait(now), &stored);
+    report.add(name, describe(&stored));
+    check_hurry(&stored, report);
     if let Some(problem) = notes.get(Note::Problem) {
         report.add("CA source", Outcome::Failed.with(problem));
     }
-    if notes.names_root_of(Note::InDoubt, &ca) {
-        report.add("CA in use", Outcome::Warning.with(store.explain_doubt(&ca)));
+    if notes.names_root_of(Note::InDoubt, ca) {
+        report.add("CA in use", Outcome::Warning.with(store.explain_doubt(ca)));
     }
     if notes.get(Note::SetAside).is_some() {
         let why = format!(
@@ -72,11 +73,25 @@ fn check(name: &str, store: &CaStore, loaded: Result<Stored, Error>, report: &mu
         );
         report.add("rotation", Outcome::Warning.with(why));
     }
-    Some(ca)
+    Some(stored)
 }
 
-fn describe(ca: &Ca) -> Finding {
-    let (signer, stage) = (&ca.signer, rotation::describe(ca));
+fn check_hurry(stored: &Stored, report: &mut Report) {
+    if let Some(deadline) = stored.deadline.filter(|it| it.at < Timestamp::now() && stored.ca.is_changing()) {
+        let why = format!("its deadline passed at {}; the other checks say what holds it up", deadline.at);
+        report.add("rotation", Outcome::Failed.with(why));
+    }
+    if stored.has_revoked_signer() {
+        let why = "Vault has revoked it, so nothing is issued until Vault gives another";
+        report.add("intermediate", Outcome::Failed.with(why));
+    } else if stored.is_withdrawn(&stored.ca.signer) {
+        let why = "`gatehouse ca rotate --intermediate` has withdrawn it, and it signs until its source gives one with a new key";
+        report.add("intermediate", Outcome::Warning.with(why));
+    }
+}
+
+fn describe(stored @ Stored { ca, .. }: &Stored) -> Finding {
+    let (signer, stage) = (&ca.signer, rotation::describe(stored));
     let detail = match (signer, signer.local().ok().flatten(), signer.roots().first()) {
         (CaSigner::StepCa(_), ..) => format!("{signer}; the operator's Events say whether it answers"),
         (_, Some(local), _) if local.not_after() <= Timestamp::now() => {

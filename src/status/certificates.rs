@@ -33,7 +33,7 @@ pub struct Row {
     pub detail: String,
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Holder {
     Pod(String),
@@ -90,30 +90,39 @@ pub(super) async fn trusted_roots(client: &Client, namespace: &str) -> cluster::
     Ok(Bundle::read(client, namespace).await?.map(|bundle| bundle.roots()).filter(|roots| !roots.is_empty()))
 }
 
-/// Returns each record with its namespace. A Service that has no Secret has no record, so its last Event stands in.
+/// Returns each record with its namespace.
 pub(super) async fn of_services(
     client: &Client,
     namespace: Option<&str>,
 ) -> Result<Vec<(String, Holder, CertificateRecord)>, Error> {
     let mut found = Vec::new();
     for pair in service_secrets::list(client, namespace).await? {
-        let read = |secret: &ObjectMeta| CertificateRecord::read(secret.annotations.as_ref());
-        let name = |object: &ObjectMeta| object.name.clone().unwrap_or_default();
-        let (holder, record, namespace) = match pair {
-            (Some(service), Some(secret)) => {
-                (Holder::Service(name(&service)), read(&secret), service.namespace)
-            }
-            (None, Some(secret)) => (Holder::Secret(name(&secret)), read(&secret), secret.namespace),
-            (Some(service), None) => {
-                let record =
-                    CertificateRecord { issued: None, failure: last_warning(client, &service).await };
-                (Holder::Service(name(&service)), record, service.namespace)
-            }
-            (None, None) => continue,
-        };
-        found.push((namespace.unwrap_or_default(), holder, record));
+        found.extend(of_pair(client, pair).await);
     }
     Ok(found)
+}
+
+/// A Service that has no Secret has no record, so its last Event stands in.
+pub(super) async fn of_pair(
+    client: &Client,
+    pair: (Option<ObjectMeta>, Option<ObjectMeta>),
+) -> Option<(String, Holder, CertificateRecord)> {
+    let read = |secret: &ObjectMeta| CertificateRecord::read(secret.annotations.as_ref());
+    let name = |object: &ObjectMeta| object.name.clone().unwrap_or_default();
+    let (holder, record, namespace) = match pair {
+        (Some(service), Some(secret)) => (Holder::Service(name(&service)), read(&secret), service.namespace),
+        (None, Some(secret)) => (Holder::Secret(name(&secret)), read(&secret), secret.namespace),
+        (Some(service), None) => {
+            let failure = last_warning(client, &service).await;
+            (
+                Holder::Service(name(&service)),
+                CertificateRecord { failure, ..CertificateRecord::default() },
+                service.namespace,
+            )
+        }
+        (None, None) => return None,
+    };
+    Some((namespace?, holder, record))
 }
 
 async fn last_warning(client: &Client, service: &ObjectMeta) -> Option<Failure> {
@@ -170,7 +179,7 @@ impl Row {
     ) -> Self {
         let state = record.state(roots, Timestamp::now());
         let problem = match state {
-            State::Valid | State::Failing => None,
+            State::Valid | State::NotServed | State::Failing => None,
             State::Expired => Some("the certificate has expired"),
             State::Untrusted => Some("its root is no longer in the trust bundle"),
             State::Overdue => Some("the renewal is overdue"),
@@ -203,7 +212,7 @@ impl Row {
                 .current_failure()
                 .map(|failure| format!("{} at {}: {}", failure.reason, failure.time, failure.message)),
         ];
-        let CertificateRecord { issued, failure } = record;
+        let CertificateRecord { issued, failure, .. } = record;
         Self {
             namespace: namespace.into(),
             holder,

@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::{Error, Finding, Outcome, Report, authority, cas, dry_run, kubelets, replicas::Replicas, trust};
+use super::{
+    Error, Finding, Outcome, Report, authority, cas, dry_run, kubelets, progress, replicas::Replicas, trust,
+};
 use crate::{
     ca::Ca,
     cluster::{
@@ -33,7 +35,11 @@ pub async fn check(installed: &Installed, config: &Config) -> Result<Report, Err
         None => cas::check_serving(installed, &mut report).await,
         Some(_) => None,
     };
-    let workload = cas::check_workload(installed, &mut report).await;
+    let stored = cas::check_workload(installed, &mut report).await;
+    if let Some(stored) = &stored {
+        progress::check(installed, config, stored, &mut report).await;
+    }
+    let workload = stored.map(|stored| stored.ca);
     let roots = workload.as_ref().map(Ca::roots).filter(|roots| !roots.is_empty());
 
     let enabled = Vec::from_iter(namespaces::enabled(client).await?);

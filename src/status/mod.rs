@@ -7,7 +7,9 @@ mod dry_run;
 pub mod installation;
 mod kubelets;
 pub mod pod;
+pub mod progress;
 mod replicas;
+pub mod secret;
 mod trust;
 
 use std::fmt::Display;
@@ -59,6 +61,8 @@ pub enum Error {
     Manifest(#[from] yaml::Error),
     #[error("{0} does not exist")]
     NoSecret(String),
+    #[error("there is no {holder} in namespace `{namespace}` that `gatehouse list` would show")]
+    NoHolder { namespace: String, holder: String },
     #[error("there is no pod {namespace}/{name}; if it was denied, see `kubectl -n {namespace} get events`")]
     NoPod { namespace: String, name: String },
 }

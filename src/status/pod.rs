@@ -14,6 +14,7 @@ use crate::{
     cluster::{installed::Installed, namespaces, pods},
     config::duration,
     policy::{Rules, names::service_names},
+    text::quote,
     workload::{
         annotations, metadata,
         pod::{Identity, Pod},
@@ -70,6 +71,15 @@ pub async fn explain(installed: &Installed, namespace: &str, name: &str) -> Resu
         _ => certificate(&row),
     };
     report.add("certificate", finding);
+    if let Some(port) = pod.annotation(annotations::VERIFY_PORT).filter(|_| row.state == State::Valid) {
+        let served = CertificateRecord::of(&pod.metadata).confirmed.and_then(|it| it.served);
+        let (outcome, what) = if served == row.serial {
+            (Outcome::Ok, "serves this certificate")
+        } else {
+            (Outcome::Warning, "has not been seen to serve this certificate yet")
+        };
+        report.add("app", outcome.with(format!("port {} {what}", quote(port))));
+    }
     // With no record, the expiry can still be estimated from the time at which the bootstrapper finished.
     let bootstrapped = statuses
         .iter()
@@ -121,7 +131,7 @@ async fn check_names(
     }
 }
 
-fn certificate(row: &Row) -> Finding {
+pub(super) fn certificate(row: &Row) -> Finding {
     let issued = match row {
         Row { names: Some(names), serial: Some(serial), not_after: Some(not_after), .. } => {
             format!("{names}, serial {serial}, valid until {not_after}")
@@ -136,7 +146,7 @@ fn certificate(row: &Row) -> Finding {
     }
 }
 
-async fn check_namespace(installed: &Installed, namespace: &str) -> Finding {
+pub(super) async fn check_namespace(installed: &Installed, namespace: &str) -> Finding {
     match namespaces::check_open(&installed.client, namespace, &installed.installation.namespace).await? {
         Ok(()) => Outcome::Ok.with(format!("`{namespace}` is enabled")),
         Err(closed) => Outcome::Failed.with(closed),

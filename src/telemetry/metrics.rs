@@ -45,6 +45,9 @@ metrics! {
     secret_certificates: Gauges = Family::default(), "Services' Secrets by the state of their certificate";
     trust_bundles: Gauges = Family::default(), "Namespaces by the state of their trust bundle";
     rotation_holdups: Gauges = Family::default(), "What a rotation is waiting for";
+    vault_problems: Gauges = Family::default(), "What stands in the way of the next intermediate from Vault";
+    vault_revocations: Counter = Counter::default(), "Intermediates found to be revoked in Vault";
+    superseded_certificates: Counter = Counter::default(), "Renewals refused because the pod has a newer certificate";
 }
 
 pub fn admission(hook: &'static str, outcome: &'static str, took: Duration) {
@@ -77,6 +80,14 @@ pub fn csr_decision(decision: &'static str) {
     METRICS.csr_decisions.get_or_create(&[("decision", decision)]).inc();
 }
 
+pub fn vault_revocation() {
+    METRICS.vault_revocations.inc();
+}
+
+pub fn superseded_certificate() {
+    METRICS.superseded_certificates.inc();
+}
+
 pub fn leading(leading: bool) {
     METRICS.leader.set(leading.into());
 }
@@ -103,6 +114,10 @@ impl Counts {
 
     pub fn rotation_holdups() -> Self {
         Self::new(&METRICS.rotation_holdups, "cause")
+    }
+
+    pub fn vault_problems() -> Self {
+        Self::new(&METRICS.vault_problems, "problem")
     }
 
     /// Counts for the same value are added up. The series of any other value goes.

@@ -24,12 +24,14 @@ pub const CONTAINERS: &str = "gatehouse.dev/containers";
 pub const RELOAD_PROCESS: &str = "gatehouse.dev/reload-process";
 pub const RELOAD_SIGNAL: &str = "gatehouse.dev/reload-signal";
 pub const RELOAD_URL: &str = "gatehouse.dev/reload-url";
+pub const VERIFY_PORT: &str = "gatehouse.dev/verify-port";
 pub const AGENT_RESOURCES: &str = "gatehouse.dev/agent-resources";
 pub const ENROLLMENT: &str = "gatehouse.dev/enrollment";
 pub const VOLUME: &str = "gatehouse.dev/volume";
 pub const RENEW: &str = "gatehouse.dev/renew";
 pub const CERTIFICATE: &str = "gatehouse.dev/certificate";
 pub const LAST_FAILURE: &str = "gatehouse.dev/last-failure";
+pub const CONFIRMED: &str = "gatehouse.dev/confirmed";
 /// This annotation goes on a Service.
 pub const SECRET: &str = "gatehouse.dev/secret";
 /// This annotation goes on a webhook configuration, a CRD or an APIService.
@@ -39,7 +41,7 @@ pub const INJECT_CA: &str = "gatehouse.dev/inject-ca";
 pub const REQUEST: [&str; 5] = [NAME, SANS, DURATION, SPIFFE, RENEW];
 
 /// These annotations say how to deliver the certificate, and not what is in it.
-pub const DELIVERY: [&str; 13] = [
+pub const DELIVERY: [&str; 14] = [
     CERT_FILE,
     KEY_FILE,
     ROOTS_FILE,
@@ -51,11 +53,12 @@ pub const DELIVERY: [&str; 13] = [
     CONTAINERS,
     RELOAD_PROCESS,
     RELOAD_URL,
+    VERIFY_PORT,
     AGENT_RESOURCES,
     ENROLLMENT,
 ];
 
-pub const ALL: [&str; 30] = [
+pub const ALL: [&str; 32] = [
     NAME,
     SANS,
     DURATION,
@@ -78,12 +81,14 @@ pub const ALL: [&str; 30] = [
     RELOAD_PROCESS,
     RELOAD_SIGNAL,
     RELOAD_URL,
+    VERIFY_PORT,
     AGENT_RESOURCES,
     ENROLLMENT,
     VOLUME,
     RENEW,
     CERTIFICATE,
     LAST_FAILURE,
+    CONFIRMED,
     SECRET,
     INJECT_CA,
 ];

@@ -12,6 +12,8 @@ pub enum State {
     /// Its root is no longer in the trust bundle.
     Untrusted,
     Overdue,
+    /// The app serves another certificate than the one in its files.
+    NotServed,
     /// Something has gone wrong since the last certificate, or there has never been one.
     Failing,
     /// A Secret holds other roots than the trust bundle does.
@@ -26,6 +28,7 @@ pub enum State {
 pub struct Health {
     pub certificate: Option<Certificate>,
     pub is_failing: bool,
+    pub is_not_served: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -48,6 +51,7 @@ impl Health {
             (Some(it), _) if now >= it.not_after => State::Expired,
             (Some(it), Some(trusted)) if !trusted.roots.contains(&it.root) => State::Untrusted,
             (Some(it), _) if now >= it.overdue_at => State::Overdue,
+            _ if self.is_not_served => State::NotServed,
             _ if self.is_failing => State::Failing,
             (Some(it), Some(trusted)) if it.bundle.is_some_and(|bundle| bundle != trusted.bundle) => {
                 State::Stale

@@ -69,10 +69,13 @@ fn speaks_step_cas_api() {
     let renewed = chain(&ca.renew(&first).unwrap());
     assert!(renewed != first.pem && openssl::is_key_of(&first.key, &renewed));
     assert_eq!(openssl::lifetime(&renewed), 3600);
-    let next = openssl::request("/", &[&["-newkey", "rsa:2048"]]);
+    let (next, renewed) = (
+        openssl::request("/", &[&["-newkey", "rsa:2048"]]),
+        openssl::Pair { pem: renewed, key: first.key.clone() },
+    );
     assert!(openssl::is_key_of(
         &next.key,
-        &chain(&ca.post("/rekey", Some(&first), &json!({"csr": next.pem})).unwrap())
+        &chain(&ca.post("/rekey", Some(&renewed), &json!({"csr": next.pem})).unwrap())
     ));
     assert_refused(ca.post("/renew", None, &json!(null)), 400, &["over mTLS"]);
     let stranger = ca

@@ -107,11 +107,8 @@ fn a_rotation_survives_a_kill_and_waits_for_every_bundle() {
     let (site, operator) = Site::start("config: {maxCertLifetime: 10s}");
     let old = site.bundle("shop");
     let early = LocalPod::create(&site, &pod("early", "early.shop.svc"));
-    site.create(
-        &at("shop", "pods"),
-        &annotated(pod("once", "once.shop.svc"), &[("autocert.step.sm/bootstrapper-only", "true")]),
-    )
-    .unwrap();
+    let once = annotated(pod("once", "once.shop.svc"), &[("autocert.step.sm/bootstrapper-only", "true")]);
+    LocalPod::create(&site, &once).bootstrap().unwrap();
     let stored = |key: &str| site.get(WORKLOAD_CA).unwrap()["data"][key].clone();
 
     let rules = site.revoke("patch", "configmaps");

@@ -4,7 +4,9 @@ use crate::{
     ca::tls_secret,
     local_pod::LocalPod,
     support::{
-        Scratch, assert_has, eventually, has,
+        Scratch, assert_has,
+        authority::chain,
+        eventually, has,
         kube::{WORKLOAD_CA, assert_refused, at, pod},
         openssl::{self, CA, P256, Pair},
         site::Site,
@@ -57,7 +59,7 @@ fn takes_the_chain_as_other_cas_return_it_and_names_what_is_wrong() {
         assert_has(site.gatehouse(&["ca", "import", &dir.write("chain", contents)]).unwrap_err(), &[cause]);
     }
 
-    let pod = LocalPod::create(&site, &pod("web", "web.shop.svc"));
+    let [pod, renewing] = ["web", "renewing"].map(|name| LocalPod::create(&site, &pod(name, "web.shop.svc")));
     let convert = |args: &[&str], input: &str| {
         openssl::filter(&[args, &["-out", &dir.path("converted")]].concat(), input);
         std::fs::read(dir.path("converted")).unwrap()
@@ -104,7 +106,9 @@ fn takes_the_chain_as_other_cas_return_it_and_names_what_is_wrong() {
         openssl::verify(&identity.pem, &root.pem).unwrap();
         assert_eq!(site.bundle("shop"), root.pem);
         // A leaf of the intermediate before is still a credential.
-        site.ca().renew(&earlier.replace(identity.clone()).unwrap_or(identity)).unwrap();
+        let held =
+            earlier.take().unwrap_or_else(|| site.ca().enroll(&renewing.enrollment.read("token")).unwrap());
+        earlier = Some(Pair { pem: chain(&site.ca().renew(&held).unwrap()), ..held });
     }
     let notes = site.get(WORKLOAD_CA).unwrap()["metadata"].to_string();
     assert!(!notes.contains("PRIVATE KEY") && !notes.contains("gatehouse.dev/problem\":\""), "{notes}");

@@ -34,7 +34,7 @@ type Failure = Box<dyn std::error::Error + Send + Sync>;
 
 pub struct Peers<'a> {
     site: &'a Site,
-    pods: [(LocalPod<'a>, Daemon); 2],
+    pub pods: [(LocalPod<'a>, Daemon); 2],
 }
 
 impl<'a> Peers<'a> {
@@ -66,7 +66,16 @@ impl<'a> Peers<'a> {
         }
     }
 
-    fn assert_under(&self, root: &str) {
+    /// Plays the kubelet for both pods until `condition` holds.
+    #[track_caller]
+    pub fn sync_until(&self, what: &str, mut condition: impl FnMut() -> bool) {
+        until(what, || {
+            self.pods.iter().for_each(|(pod, _)| pod.sync_volume());
+            condition()
+        });
+    }
+
+    pub fn assert_under(&self, root: &str) {
         for (pod, _) in &self.pods {
             openssl::verify(&pod.certs.read("site.crt"), root).unwrap();
         }

@@ -157,7 +157,11 @@ fn pods() {
         with(pod(name, ""), &json!({"metadata": {"labels": {"gatehouse.dev/has-certificate": "true"}}}))
     };
     let fill = |site: &Site, name: &str, index| {
-        vec![create(site, "pods", &enlarged(recorded(name), index, "gatehouse.dev/certificate", FULL))]
+        let sources = vec![json!({"secret": {"name": "s".repeat(253)}}); 9];
+        let volumes: Value =
+            (0..130).map(|it| json!({"name": format!("v{it}"), "projected": {"sources": sources}})).collect();
+        let pod = with(recorded(name), &json!({"spec": {"volumes": volumes}}));
+        vec![create(site, "pods", &enlarged(pod, index, "gatehouse.dev/certificate", FULL - 330_000))]
     };
     let ask = |site: &Site, name: &str| {
         let uid = site.create(&at("shop", "pods"), &recorded(name)).unwrap()["metadata"]["uid"].take();
@@ -165,9 +169,14 @@ fn pods() {
         let change = annotated(json!({}), &[("gatehouse.dev/certificate", &record.to_string())]);
         site.patch(&at("shop", &format!("pods/{name}")), &change).unwrap();
     };
-    try_with(Site::start(""), fill, ask, |_, operator, _| {
+    let (site, operator) = try_with(Site::start(""), fill, ask, |_, operator, _| {
         operator.metric(r#"gatehouse_pod_certificates{state="expired"}"#) > 0
     });
+    // A rotation with a deadline reads the volumes of each. It switches once a survey has found nobody to wait for.
+    let before = operator.memory("VmHWM");
+    site.gatehouse(&["ca", "rotate", "--within=1h"]).unwrap();
+    patiently("the switch", || site.get(WORKLOAD_CA).unwrap()["data"]["retire-at"].is_string());
+    assert!(check_memory(&operator, "in a rotation") < before + MAX_GROWTH);
 }
 
 /// A namespace's admin can't create these, unless the cluster's admin grants that too.

@@ -250,7 +250,9 @@ fn the_operators_account_can_change_only_the_record_on_a_pod() {
     ] {
         await_refusal(&["nothing on a pod but the record"], || write(&change));
     }
-    write(&json!({"metadata": {"annotations": {"gatehouse.dev/certificate": "{}"}}})).unwrap();
+    for key in ["certificate", "confirmed", "renew"] {
+        write(&json!({"metadata": {"annotations": {format!("gatehouse.dev/{key}"): "{}"}}})).unwrap();
+    }
     assert_refused(operator.patch(&at("shop", "pods/web"), &labeled), 403, &["cannot patch resource"]);
 }
 

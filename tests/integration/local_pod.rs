@@ -9,6 +9,7 @@ use crate::support::{
     authority::AUDIENCE,
     eventually, items,
     kube::at,
+    openssl::Pair,
     process::{Daemon, gatehouse, run},
     site::{Site, token_secret},
     text, unbase64,
@@ -47,6 +48,11 @@ impl<'a> LocalPod<'a> {
         for (name, contents) in files.chain([("annotations", annotations.join("\n"))]) {
             std::fs::rename(self.enrollment.write("incoming", contents), self.enrollment.path(name)).unwrap();
         }
+    }
+
+    /// What a thief would copy.
+    pub fn credentials(&self) -> Pair {
+        Pair { key: self.certs.read("site.key"), pem: self.certs.read("site.crt") }
     }
 
     pub fn live(&self) -> Value {

@@ -61,6 +61,7 @@ fn a_pod_that_needs_more_than_the_kubelet_can_do_gets_the_agent_and_the_reason()
         ("gatehouse.dev/formats", "pkcs12", "write PKCS#12"),
         ("gatehouse.dev/reload-process", "nginx", "signal the app"),
         ("gatehouse.dev/reload-url", "http://localhost/", "call the app"),
+        ("gatehouse.dev/verify-port", "443", "check what the app serves"),
         ("autocert.step.sm/owner", "1000", "set the files' owner"),
         ("autocert.step.sm/mode", "0640", "set the files' mode"),
         ("autocert.step.sm/duration", "59m", "a lifetime under an hour"),

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::support::{
     Scratch, assert_has, base64, eventually, has,
-    kube::{NAMESPACES, WORKLOAD_CA, annotated, at, await_refusal, with},
+    kube::{NAMESPACES, WORKLOAD_CA, annotated, at, await_refusal, pod, with},
     openssl,
     process::{run, tool},
     project,
@@ -243,7 +243,10 @@ fn a_rotation_renews_the_secrets_and_waits_for_apps_that_never_reload() {
         &json!({"immutable": true, "metadata": {"annotations": {"gatehouse.dev/certificate": forged}}}),
     )
     .unwrap();
-    assert_has(site.gatehouse(&["ca", "rotate"]).unwrap(), &["Apps may hold a Service's Secret until"]);
+    assert_has(
+        site.gatehouse(&["ca", "rotate"]).unwrap(),
+        &["takes about 90 days", "the Service's Secret shop/"],
+    );
 
     let end_wait = |field: &str| {
         let time = eventually(field, || {
@@ -314,4 +317,38 @@ fn a_secret_that_cannot_be_kept_up_to_date_is_not_listed_as_valid() {
         let status = || site.gatehouse(&["status"]).unwrap_or_else(|report| report);
         eventually("status", || has(status(), &["frozen in shop (Failing)", "replaced in shop (Stale)"]));
     });
+}
+
+#[test]
+fn status_and_renew_take_the_names_that_list_prints() {
+    let (site, _operator) = Site::start("");
+    site.make_admin("shop", "alice");
+    let alice = |args: &[&str]| site.gatehouse_as("alice", args).map(|(output, _)| output);
+    site.apply(&service("web", "web-tls").to_string(), &[]).unwrap();
+    site.apply(&annotated(service("bad", "bad-tls"), &[(SANS, "db.billing.svc")]).to_string(), &[]).unwrap();
+    let (mut key, _) = await_new(&site, "web-tls", "");
+    site.patch(&path("web-tls"), &json!({"metadata": {"labels": {"team": "shop"}}})).unwrap();
+
+    for name in [&["service/web", "-n", "shop"][..], &["shop/service/web"], &["shop/secret/web-tls"]] {
+        assert_has(alice(&[&["status"], name].concat()).unwrap(), &["web.shop.svc", "valid until"]);
+        assert_has(
+            alice(&[&["renew"], name].concat()).unwrap(),
+            &["Secret shop/secret/web-tls was issued serial"],
+        );
+        (key, _) = await_new(&site, "web-tls", &key);
+    }
+    assert_eq!(site.get(&path("web-tls")).unwrap()["metadata"]["labels"]["team"], "shop");
+    eventually("the cause", || {
+        has(alice(&["status", "shop/service/bad"]).unwrap_err(), &["namespace `billing`"])
+    });
+    assert_has(alice(&["renew", "shop/service/bad"]).unwrap_err(), &["no Secret to renew"]);
+    assert_has(
+        site.gatehouse(&["status", "service/web"]).unwrap_err(),
+        &["no service/web in namespace `default`"],
+    );
+
+    // The same words have always meant this pod.
+    site.namespace("service", &json!({}));
+    site.create(&at("service", "pods"), &pod("web", "")).unwrap();
+    assert_has(site.gatehouse(&["status", "service/web"]).unwrap_err(), &["the pod asks for no certificate"]);
 }

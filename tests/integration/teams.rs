@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use crate::{
     ca::tls_secret,
     ca_injection,
+    local_pod::LocalPod,
     pod_certificates::{self, TRUST_BUNDLE},
     service_secrets::{entry, service},
     support::{
@@ -238,7 +239,7 @@ fn cannot_delay_a_rotation_except_by_a_certificate_that_it_was_issued() {
     team.delete(&bundle("c-team")).unwrap();
     let _silent = hang_on(&site, "d-team", "configmaps");
 
-    assert!(!site.gatehouse(&["ca", "rotate"]).unwrap().contains("Apps may hold"));
+    assert_has(site.gatehouse(&["ca", "rotate"]).unwrap(), &["for as long as `maxCertLifetime`"]);
     until("the metric", || operator.metric(r#"gatehouse_trust_bundles{state="stale"}"#) == 4);
     site.await_event(
         "gatehouse",
@@ -256,7 +257,7 @@ fn cannot_delay_a_rotation_except_by_a_certificate_that_it_was_issued() {
     let asking = annotated(service("db", "db-tls"), &[("autocert.step.sm/duration", "100h")]);
     team.create(&at("d-team", "services"), &in_namespace(asking, "d-team")).unwrap();
     site.await_object(&at("d-team", "secrets/db-tls"));
-    assert_has(site.gatehouse(&["ca", "rotate"]).unwrap(), &["the certificate in d-team/db-tls"]);
+    assert_has(site.gatehouse(&["ca", "rotate"]).unwrap(), &["the Service's Secret d-team/db-tls"]);
     let holdups = || operator.metric(r#"gatehouse_rotation_holdups{cause="secret"}"#);
     for field in ["switch-at", "retire-at"] {
         until(field, || stored(&site, field).is_string() && holdups() == 1);
@@ -364,4 +365,26 @@ fn cannot_pile_up_writes_of_its_pods_records() {
         })
     });
     assert_refused::<()>(Err(refusal), 429, &["32 enrollments", "for this namespace"]);
+}
+
+#[test]
+fn cannot_hold_a_rotation_past_its_deadline_or_end_a_stage_for_its_neighbor() {
+    let (site, _operator) = Site::start("");
+    let team = team(&site, &["a-team"]);
+    let (neighbor, old_root) = (LocalPod::create(&site, &pod("web", "web.shop.svc")), site.bundle("shop"));
+    neighbor.bootstrap().unwrap();
+    for (name, end) in [("lasting", "9999-12-30T00:00:00Z"), ("broken", "never")] {
+        let uid =
+            team.create(&at("a-team", "pods"), &pod(name, "localhost")).unwrap()["metadata"]["uid"].take();
+        let record = json!({"podUid": uid, "serial": "1", "names": "", "root": openssl::fingerprint(&old_root), "notBefore": end, "notAfter": end, "overdueAt": end});
+        let claim = json!({"podUid": neighbor.object["metadata"]["uid"], "bundle": "0"});
+        let forged = json!({"gatehouse.dev/certificate": record.to_string(), "gatehouse.dev/confirmed": claim.to_string(), "gatehouse.dev/renew": end});
+        team.patch(&at("a-team", &format!("pods/{name}")), &json!({"metadata": {"annotations": forged}}))
+            .unwrap();
+    }
+    site.gatehouse(&["ca", "rotate", "--within=1h"]).unwrap();
+    site.await_status(&["waiting for a-team/lasting, shop/web: its agent has not confirmed"]);
+    site.gatehouse(&["ca", "rotate", "--within=40s"]).unwrap();
+    until("the old root to go", || !site.bundle("shop").contains(&old_root));
+    assert!(neighbor.live()["metadata"]["annotations"]["gatehouse.dev/renew"].is_string());
 }

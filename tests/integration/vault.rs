@@ -3,12 +3,14 @@
 use serde_json::{Value, json};
 
 use crate::{
+    intermediate::{ROTATE, await_move},
     issuer_changes::Peers,
     local_pod::LocalPod,
     support::{
-        assert_has, eventually, has,
-        kube::{WORKLOAD_CA, pod, with},
+        assert_has, eventually,
+        kube::{WORKLOAD_CA, await_refusal, pod, with},
         openssl,
+        operator::Operator,
         site::Site,
         unbase64, until,
         vault::Vault,
@@ -24,14 +26,10 @@ fn intermediate(site: &Site) -> String {
     signer["key"]["chain"][0].as_str().unwrap_or_default().into()
 }
 
-fn status(site: &Site) -> String {
-    site.gatehouse(&["status"]).unwrap_or_else(|output| output)
-}
-
 #[track_caller]
 fn await_failure(site: &Site, cause: &[&str]) {
     site.await_event("gatehouse", "VaultFailed", cause);
-    eventually("the line in status", || has(status(site), &[&["FAILED   CA source"], cause].concat()));
+    site.await_status(&[&["FAILED   CA source"], cause].concat());
 }
 
 #[test]
@@ -61,7 +59,7 @@ fn a_first_start_names_each_fault_and_one_replica_asks() {
     assert!(pod.certs.read("site.crt").ends_with(&intermediate(&site)));
     openssl::verify(&pod.certs.read("site.crt"), &site.bundle("shop")).unwrap();
     assert_has(openssl::show(&intermediate(&site)), &["CA:TRUE, pathlen:0", "Vault Root"]);
-    until("the fault to clear", || !status(&site).contains("CA source"));
+    until("the fault to clear", || !site.status().contains("CA source"));
     let logs = replicas.each_ref().map(|replica| replica.log());
     assert_eq!(logs.iter().filter(|log| log.contains("VaultFailed")).count(), 1);
     assert!(!logs.concat().contains("hvs.") && !logs.concat().contains("eyJ"), "a token is in the log");
@@ -86,26 +84,92 @@ fn renews_the_intermediate_and_outlasts_a_seal() {
 
     vault.unseal();
     until("a new intermediate", || intermediate(&site) != first);
-    until("the fault to clear", || !status(&site).contains("CA source"));
+    until("the fault to clear", || !site.status().contains("CA source"));
     assert_eq!(site.bundle("shop"), root);
     let chain = eventually("a certificate", || site.ca().enroll(&pod.enrollment.read("token"))).pem;
     assert!(!chain.ends_with(&first) && openssl::verify(&chain, &root).is_ok());
 }
 
-#[test]
-fn a_root_that_vault_rotates_has_the_overlap() {
+fn start() -> (Site, Vault, Operator) {
     let site = Site::empty();
     let vault = Vault::start(&site.plane);
     install(&site, &vault, &json!({}));
-    let _operator = site.replica(&[]);
+    let operator = site.replica(&[]);
+    (site, vault, operator)
+}
+
+#[track_caller]
+fn await_problem(operator: &Operator, problem: &str, value: u64) {
+    until(problem, || {
+        operator.metric(&format!(r#"gatehouse_vault_problems{{problem="{problem}"}}"#)) == value
+    });
+}
+
+#[test]
+fn a_new_root_in_vault_is_noticed_and_has_the_overlap() {
+    let (site, vault, operator) = start();
     let (peers, old_root) = (Peers::start(&site), site.bundle("shop"));
     peers.without_failure(|| {
         let new_root = vault.new_root();
-        // An intermediate from another engine is replaced at once, which stands in for five days passing.
-        let signer =
-            unbase64(&site.get(WORKLOAD_CA).unwrap()["data"]["signer.json"]).replace("/v1/pki", "/v1/old");
-        site.patch(WORKLOAD_CA, &json!({"stringData": {"signer.json": signer}})).unwrap();
+        site.await_event("gatehouse", "VaultIssuerChanged", &["a new default issuer"]);
+        await_problem(&operator, "new_root", 1);
         peers.see_through(&old_root, || {});
         assert_eq!(site.bundle("shop"), new_root);
     });
+    await_problem(&operator, "new_root", 0);
+}
+
+#[test]
+fn a_revoked_intermediate_signs_nothing_more_and_every_certificate_leaves_it() {
+    let (site, vault, operator) = start();
+    let (peers, old) = (Peers::start(&site), intermediate(&site));
+    let (ca, (web, _)) = (site.ca(), &peers.pods[0]);
+    let copied = web.credentials();
+    vault.allow("other/*");
+    vault.write("pki/revoke", &json!({"certificate": old}));
+    site.await_event("gatehouse", "VaultRevoked", &["has revoked the intermediate with serial"]);
+    await_problem(&operator, "revoked", 1);
+    await_refusal(&["Vault has revoked the intermediate"], || ca.renew(&copied));
+    site.await_status(&["FAILED   intermediate", "permission denied"]);
+
+    vault.allow("pki/root/sign-intermediate");
+    await_move(&peers, &old);
+    await_refusal(&["an intermediate that has been withdrawn"], || ca.renew(&copied));
+    await_problem(&operator, "revoked", 0);
+    assert_eq!(operator.metric("gatehouse_vault_revocations_total"), 1);
+}
+
+#[test]
+fn a_revocation_of_the_intermediate_before_a_routine_renewal_is_noticed_too() {
+    let (site, vault, _operator) = start();
+    let (peers, old) = (Peers::start(&site), intermediate(&site));
+    // An intermediate from another engine is replaced at once, which stands in for five days passing.
+    let signer =
+        unbase64(&site.get(WORKLOAD_CA).unwrap()["data"]["signer.json"]).replace("/v1/pki", "/v1/old");
+    site.patch(WORKLOAD_CA, &json!({"stringData": {"signer.json": signer}})).unwrap();
+    until("a new intermediate", || intermediate(&site) != old);
+    vault.write("pki/revoke", &json!({"certificate": old}));
+    await_move(&peers, &old);
+}
+
+#[test]
+fn an_outage_is_noticed_long_before_a_renewal_and_an_intermediate_can_be_had_at_once() {
+    let (site, vault, operator) = start();
+    let (peers, root, old) = (Peers::start(&site), site.bundle("shop"), intermediate(&site));
+    vault.write("sys/seal", &json!({}));
+    await_failure(&site, &["Vault is sealed"]);
+    await_problem(&operator, "unavailable", 1);
+    vault.unseal();
+    await_problem(&operator, "unavailable", 0);
+    assert_eq!(intermediate(&site), old);
+
+    assert_has(site.gatehouse(&ROTATE).unwrap(), &["A new intermediate is issued"]);
+    await_move(&peers, &old);
+
+    operator.stop();
+    site.delete(WORKLOAD_CA).unwrap();
+    assert_has(site.gatehouse(&["ca", "init"]).unwrap(), &["If that root is unchanged, peers still accept"]);
+    let _operator = site.replica(&[]);
+    until("another intermediate", || !intermediate(&site).is_empty());
+    assert_eq!(site.bundle("shop"), root);
 }

@@ -193,10 +193,12 @@ impl Kube {
 
     #[track_caller]
     pub fn await_event(&self, namespace: &str, reason: &str, parts: &[&str]) {
-        let events = at(namespace, &format!("events?fieldSelector=reason={reason}"));
         eventually("an Event", || {
             super::has(
-                self.list(&events).iter().map(|event| text(&event["message"])).collect::<String>(),
+                self.events(namespace, reason)
+                    .iter()
+                    .map(|event| text(&event["message"]))
+                    .collect::<String>(),
                 parts,
             )
         });
@@ -261,6 +263,20 @@ impl Kube {
 
     pub fn gatehouse(&self, args: &[&str]) -> Result<String, String> {
         run(self.aimed(gatehouse()).args(args))
+    }
+
+    /// What `gatehouse status` prints, whether or not a check fails.
+    pub fn status(&self) -> String {
+        self.gatehouse(&["status"]).unwrap_or_else(|output| output)
+    }
+
+    #[track_caller]
+    pub fn await_status(&self, parts: &[&str]) {
+        eventually("the status", || super::has(self.status(), parts));
+    }
+
+    pub fn events(&self, namespace: &str, reason: &str) -> Vec<Value> {
+        self.list(&at(namespace, &format!("events?fieldSelector=reason={reason}")))
     }
 
     pub fn aimed(&self, mut command: Command) -> Command {

@@ -107,7 +107,9 @@ spec:
     {{- include "gatehouse.operatorOnly" . | nindent 4 }}
   variables:
     - name: ours
-      expression: '["gatehouse.dev/certificate", "gatehouse.dev/last-failure", "gatehouse.dev/has-certificate"]'
+      expression: >-
+        ["gatehouse.dev/certificate", "gatehouse.dev/last-failure", "gatehouse.dev/confirmed",
+         "gatehouse.dev/has-certificate", "gatehouse.dev/renew"]
     - name: pairs
       expression: >-
         [[object.metadata.?annotations.orValue({}), oldObject.metadata.?annotations.orValue({})],

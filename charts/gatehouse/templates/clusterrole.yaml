@@ -19,7 +19,7 @@ rules:
   - apiGroups: [""]
     resources: [limitranges]
     verbs: [list, watch]
-  # To record on a pod what it was issued. This subresource can't change a pod's spec.
+  # To record on a pod what it was issued, and to ask it to renew. This subresource can't change a pod's spec.
   - apiGroups: [""]
     resources: [pods/status]
     verbs: [patch]

@@ -113,6 +113,48 @@ spec:
           annotations:
             summary: A pod or a Service's Secret can't get its next certificate, or the current roots.
             description: Run `gatehouse list -A`, which gives the cause.
+        - alert: GatehouseCertificateNotServed
+          expr: max by (namespace, job) (gatehouse_pod_certificates{ {{- $target }}, state="not_served"}) > 0
+          for: 5m
+          labels:
+            severity: warning
+          annotations:
+            summary: An app serves another certificate than the one in its pod's files.
+            description: It has not reloaded, and its certificate will expire. Run `gatehouse list -A` to find it.
+        - alert: GatehouseSupersededCertificate
+          expr: sum by (namespace, job) (increase(gatehouse_superseded_certificates_total{ {{- $target -}} }[30m])) > 0
+          labels:
+            severity: warning
+          annotations:
+            summary: A pod's older certificate was presented for a renewal, so its key may have been copied.
+            description: The Event SupersededCertificate names the pod, and the address that the request came from.
+        - alert: GatehouseVaultProblem
+          expr: max by (namespace, job, problem) (gatehouse_vault_problems{ {{- $target }}, problem!="revoked"}) > 0
+          for: 3m
+          labels:
+            severity: warning
+          annotations:
+            summary: Vault can't renew the intermediate that signs ({{ "{{ $labels.problem }}" }}).
+            description: Run `gatehouse status`. After a new root in Vault, `gatehouse ca rotate --within` hurries the change.
+        - alert: GatehouseVaultRevocation
+          expr: sum by (namespace, job) (increase(gatehouse_vault_revocations_total{ {{- $target -}} }[1h])) > 0
+          labels:
+            severity: warning
+          annotations:
+            summary: Vault has revoked the intermediate, and certificates move to a new one.
+            description: Run `gatehouse status`, which names the pods that need a restart.
+        - alert: GatehouseIntermediateAtRisk
+          expr: >-
+            max by (namespace, job) (gatehouse_vault_problems{ {{- $target }}, problem="revoked"}) > 0
+            or (max by (namespace, job) (gatehouse_vault_problems{ {{- $target -}} }) > 0
+            and min by (namespace, job) (gatehouse_ca_expiry_timestamp_seconds{ {{- $target }}, certificate="workload_issuer"})
+            - time() < {{ div (include "gatehouse.seconds" (($ca.vault | default dict).lifetime | default "168h")) 4 }})
+          for: 2m
+          labels:
+            severity: critical
+          annotations:
+            summary: The intermediate from Vault is revoked or in the last quarter of its life, and there is no other.
+            description: No certificate outlasts it, so all of them will expire at once. Run `gatehouse status`.
         - alert: GatehouseCertificateExpiring
           expr: >-
             {{- range $index, $certificate := list "workload_root" "workload_issuer" "serving_root" "serving_leaf" }}

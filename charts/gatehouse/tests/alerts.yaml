@@ -148,3 +148,54 @@ tests:
           - {labels: '{alertname="GatehouseRotationHeldUp", severity="warning", cause="ca_bundle"}', value: 1}
           - {labels: '{alertname="GatehouseRotationWaitsForSecret", severity="info"}', value: 1}
           - {labels: '{alertname="GatehouseTrustBundleStale", severity="warning"}', value: 1}
+
+  - name: an app that does not reload, a copied key and a revocation each raise a warning
+    interval: 1m
+    input_series:
+      - series: up{namespace="gatehouse", job="gatehouse", pod="a"}
+        values: 1x20
+      - series: gatehouse_pod_certificates{namespace="gatehouse", job="gatehouse", state="not_served"}
+        values: 1x20
+      - series: gatehouse_superseded_certificates_total{namespace="gatehouse", job="gatehouse"}
+        values: 0x4 1x15
+      - series: gatehouse_vault_revocations_total{namespace="gatehouse", job="gatehouse"}
+        values: 0x4 1x15
+    promql_expr_test:
+      - expr: count by (alertname, severity) (ALERTS{alertstate="firing"})
+        eval_time: 10m
+        exp_samples:
+          - {labels: '{alertname="GatehouseCertificateNotServed", severity="warning"}', value: 1}
+          - {labels: '{alertname="GatehouseSupersededCertificate", severity="warning"}', value: 1}
+          - {labels: '{alertname="GatehouseVaultRevocation", severity="warning"}', value: 1}
+
+  - name: an outage of Vault is a warning, and turns critical 42 hours before the intermediate expires
+    interval: 1m
+    input_series:
+      - series: gatehouse_vault_problems{namespace="gatehouse", job="gatehouse", problem="unavailable"}
+        values: 1x70
+      # 43 hours
+      - series: gatehouse_ca_expiry_timestamp_seconds{namespace="gatehouse", job="gatehouse", certificate="workload_issuer"}
+        values: 154800x70
+    promql_expr_test:
+      - expr: count by (alertname, severity) (ALERTS{alertstate="firing", alertname=~".*(Vault|Intermediate).*"})
+        eval_time: 4m
+        exp_samples:
+          - {labels: '{alertname="GatehouseVaultProblem", severity="warning"}', value: 1}
+      - expr: count by (alertname, severity) (ALERTS{alertstate="firing", alertname=~".*(Vault|Intermediate).*"})
+        eval_time: 65m
+        exp_samples:
+          - {labels: '{alertname="GatehouseVaultProblem", severity="warning"}', value: 1}
+          - {labels: '{alertname="GatehouseIntermediateAtRisk", severity="critical"}', value: 1}
+
+  - name: a revoked intermediate that has no successor is critical at once
+    interval: 1m
+    input_series:
+      - series: up{namespace="gatehouse", job="gatehouse", pod="a"}
+        values: 1x10
+      - series: gatehouse_vault_problems{namespace="gatehouse", job="gatehouse", problem="revoked"}
+        values: 1x10
+    promql_expr_test:
+      - expr: count by (alertname, severity) (ALERTS{alertstate="firing"})
+        eval_time: 3m
+        exp_samples:
+          - {labels: '{alertname="GatehouseIntermediateAtRisk", severity="critical"}', value: 1}

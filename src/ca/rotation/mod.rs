@@ -11,9 +11,10 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
+pub use super::state::PROPAGATION;
 use super::{
     Ca, CaSigner, Next, Retiring, Source, Stored,
-    stored::{LONGEST_MARGIN, PROPAGATION, Wanted},
+    stored::{LONGEST_MARGIN, Wanted},
 };
 use crate::{
     config::{CaConfig, Config},
@@ -52,7 +53,7 @@ pub enum Step {
     SetAside,
 }
 
-/// What the leader has found out about a root that is being published.
+/// What the leader has found out about a change of root.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Progress {
     /// Everyone who must trust the CA has been given all of its roots.
@@ -61,6 +62,8 @@ pub struct Progress {
     pub unable_for: Option<Duration>,
     /// The source of the new signer has answered, and reports no problem.
     pub source_works: bool,
+    /// The admin has set a deadline, and either that has come or everyone has followed.
+    pub ends_wait: bool,
 }
 
 impl Schedule {
@@ -127,7 +130,9 @@ impl Schedule {
             {
                 Some(Step::Schedule)
             }
-            (_, Some(old), _) if now >= old.retire_at => Some(Step::Retire),
+            (next, Some(old), _) if now >= old.retire_at || progress.ends_wait && next.is_none() => {
+                Some(Step::Retire)
+            }
             // An intermediate that ends with its root can't be replaced by a longer one.
             (.., CaSigner::BuiltIn { root, intermediate: Some(CaKeyPair { cert, .. }) })
                 if now >= cert.renewal_due() && cert.not_after.max(now) < root.cert.not_after =>
@@ -148,7 +153,7 @@ impl Schedule {
             CaSigner::Key(_) => progress.source_works || cannot_wait || now >= self.latest_switch(ca),
             CaSigner::StepCa(_) | CaSigner::Absent { .. } => progress.source_works,
         };
-        let is_time = cannot_wait || next.switch_at.is_some_and(|at| now >= at);
+        let is_time = cannot_wait || next.switch_at.is_some_and(|at| now >= at || progress.ends_wait);
         is_time && works && self.lasts((!is_gone).then_some(&ca.signer), &next.signer, now)
     }
 
@@ -330,10 +335,14 @@ fn forget_issuers(ca: &mut Ca, now: Timestamp) {
 }
 
 /// The stage in words, for Events and `gatehouse status`.
-pub fn describe(ca: &Ca) -> String {
+pub fn describe(Stored { ca, deadline, .. }: &Stored) -> String {
     let from = |next: &Next| match (&ca.signer, &next.signer) {
         (CaSigner::BuiltIn { .. }, CaSigner::BuiltIn { .. }) => String::new(),
         (_, signer) => format!(", for {signer}"),
+    };
+    let when = |usual: Timestamp, latest: Option<Timestamp>, word| match latest {
+        Some(latest) => format!("once everyone has followed, or else {word} {:.0}", latest.min(usual)),
+        None => format!("{word} {usual:.0}"),
     };
     match (&ca.next, &ca.retiring) {
         (None, None) => "no rotation is under way".into(),
@@ -341,9 +350,16 @@ pub fn describe(ca: &Ca) -> String {
             format!("a new root is being published{}", from(next))
         }
         (Some(next @ Next { switch_at: Some(at), .. }), _) => {
-            format!("a new root is published{}, and signs from {at:.0}", from(next))
+            format!(
+                "a new root is published{}, and signs {}",
+                from(next),
+                when(*at, deadline.map(|it| it.switch_by()), "from")
+            )
         }
-        (None, Some(old)) => format!("the new root signs, and the old one retires at {:.0}", old.retire_at),
+        (None, Some(old)) => format!(
+            "the new root signs, and the old one retires {}",
+            when(old.retire_at, deadline.map(|it| it.retire_by()), "at")
+        ),
     }
 }
 

@@ -67,7 +67,8 @@ impl Paced {
             let answer = self.inner.send(Request::from_parts(head.clone(), body.clone().into()));
             let response = timeout_at(deadline, answer).await.map_err(|_| DeadlineError::Timeout)??;
             // A request that got a 429 was not carried out, so any kind can be sent again.
-            if response.status() != StatusCode::TOO_MANY_REQUESTS {
+            // For an eviction, it means that a disruption budget forbids it, which the caller has to hear.
+            if response.status() != StatusCode::TOO_MANY_REQUESTS || head.uri.path().ends_with("/eviction") {
                 return Ok(response);
             }
             // Only this call waits. The API server may have room for others, which are in another flow or of another verb.

@@ -8,8 +8,8 @@ use crate::{
     files,
     policy::{csr, csr_delivery, webhooks::INSTALLATION_ANNOTATION},
     wellknown::{
-        ENABLED_LABEL, PEM_KEYS, SERVICE_SECRET_LABEL, SIGNER, TOKEN_EXPIRY_ANNOTATION, TOKEN_ID_LABEL,
-        URL_KEYS,
+        ENABLED_LABEL, PEM_KEYS, SERVICE_SECRET_LABEL, SHORT_KEYS, SIGNER, TOKEN_EXPIRY_ANNOTATION,
+        TOKEN_ID_LABEL,
     },
     workload::{
         annotations, pod, record,
@@ -54,10 +54,32 @@ shapes! {
         shape.keep("spec.volumes.projected.sources.podCertificate", &["signerName"], SIGNER.len() + 1)
     };
 
-    /// A trust bundle, for comparing it with what it should be.
-    BUNDLE_DIGESTS = |shape| shape.digests("data", &PEM_KEYS).keep("data", &URL_KEYS, 2 * NAME);
+    /// How a pod gets our roots and certificates, how far it has followed a change, and whether it can be evicted.
+    CONSUMER = |shape| {
+        use annotations::{RELOAD_URL, RENEW, STATUS, TRUST_ONLY, VERIFY_PORT};
+        let shape = record(shape).keep(ANNOTATIONS, &[RELOAD_URL, RENEW, STATUS, TRUST_ONLY, VERIFY_PORT], 64);
+        let shape = shape.keep("metadata.ownerReferences", &["kind", "uid", "controller"], 64).count("metadata.ownerReferences", FEW);
+        let shape = shape.keep("status", &["startTime"], 64).keep("status.conditions", &["type", "status"], 32);
+        let shape = shape.count("status.conditions", 2 * FEW).count("spec.volumes", 8 * FEW);
+        let shape = shape.keep("spec.volumes.secret", &["secretName"], SHORT).keep("spec.volumes.configMap", &["name"], 32);
+        shape
+            .keep("spec.initContainers", &["restartPolicy"], 16)
+            .keep("spec.initContainers.volumeMounts", &["mountPath"], 32)
+            .count("spec.initContainers", 4 * FEW)
+            .count("spec.initContainers.volumeMounts", FEW)
+            .count("spec.volumes.projected.sources", FEW / 2)
+            .keep("spec.volumes.projected.sources.secret", &["name"], SHORT)
+            .keep("spec.volumes.projected.sources.configMap", &["name"], 32)
+            .keep("spec.volumes.projected.sources.podCertificate", &["signerName"], 32)
+            .keep("spec.volumes.projected.sources.clusterTrustBundle", &["name", "signerName"], 32)
+            .keep("spec.volumes.projected.sources.downwardAPI.items", &["path"], 32)
+            .count("spec.volumes.projected.sources.downwardAPI.items", 1)
+    };
 
-    BUNDLE = |shape| shape.keep("data", &PEM_KEYS, WHOLE).keep("data", &URL_KEYS, 2 * NAME);
+    /// A trust bundle, for comparing it with what it should be.
+    BUNDLE_DIGESTS = |shape| shape.digests("data", &PEM_KEYS).keep("data", &SHORT_KEYS, 2 * NAME);
+
+    BUNDLE = |shape| shape.keep("data", &PEM_KEYS, WHOLE).keep("data", &SHORT_KEYS, 2 * NAME);
 
     /// Whether a Service asks for a Secret.
     SERVICE_SUMMARY = |shape| shape.keep(ANNOTATIONS, &[annotations::SECRET], NAME);
@@ -138,6 +160,7 @@ fn owning_service(shape: Shape) -> Shape {
 /// The limits allow for the escapes of JSON inside JSON.
 fn record(shape: Shape) -> Shape {
     let shape = shape.keep(ANNOTATIONS, &[annotations::CERTIFICATE], record::MAX_ISSUED + NAME);
+    let shape = shape.keep(ANNOTATIONS, &[annotations::CONFIRMED], record::MAX_CONFIRMED + NAME);
     shape.keep(ANNOTATIONS, &[annotations::LAST_FAILURE], record::MAX_FAILURE + NAME)
 }
 

@@ -4,7 +4,7 @@ use super::{AgentKind, Delivery, Identity, InjectionProfile, Pod, mounts, option
 use crate::workload::{
     annotations::{
         CERT_FILE, FORMATS, KEY_FILE, KEY_TYPE, NAME, RELOAD_PROCESS, RELOAD_URL, ROOTS_FILE, SANS,
-        TRUST_ONLY,
+        TRUST_ONLY, VERIFY_PORT,
     },
     metadata::Reader,
 };
@@ -52,7 +52,7 @@ fn check_agent(
 
 fn check_autocerts_images(reader: &mut Reader<'_>, pod: &Pod, identity: Option<&Identity>) {
     let why = "it needs Gatehouse's agent, but this installation is configured to inject autocert's images";
-    for key in [KEY_TYPE, FORMATS, CERT_FILE, KEY_FILE, ROOTS_FILE, RELOAD_PROCESS, RELOAD_URL] {
+    for key in [KEY_TYPE, FORMATS, CERT_FILE, KEY_FILE, ROOTS_FILE, RELOAD_PROCESS, RELOAD_URL, VERIFY_PORT] {
         if reader.has(key) {
             reader.reject(key, why);
         }

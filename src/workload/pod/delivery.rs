@@ -13,6 +13,7 @@ use crate::{
     workload::{
         annotations::{
             DURATION, ENROLLMENT, FORMATS, KEY_TYPE, MODE, OWNER, RELOAD_PROCESS, RELOAD_URL, SANS,
+            VERIFY_PORT,
         },
         metadata::Reader,
     },
@@ -152,6 +153,7 @@ fn unsupported_file_options(pod: &Pod, options: &Options<'_>) -> Vec<String> {
         format(Format::PublicRoots, "add the public roots"),
         annotated(RELOAD_PROCESS, "signal the app"),
         annotated(RELOAD_URL, "call the app"),
+        annotated(VERIFY_PORT, "check what the app serves"),
         annotated(OWNER, "set the files' owner"),
         annotated(MODE, "set the files' mode"),
     ];

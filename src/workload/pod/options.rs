@@ -1,6 +1,9 @@
 //! How a pod wants its certificate delivered: where, in which form, as whom, and who is told.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    num::NonZeroU16,
+};
 
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 
@@ -37,6 +40,7 @@ pub struct Options<'a> {
     pub reload_process: Option<&'a str>,
     pub reload_signal: Option<Signal>,
     pub reload_url: Option<LoopbackUrl>,
+    pub verify_port: Option<NonZeroU16>,
     /// Each amount is both request and limit, which satisfies any LimitRange ratio and keeps a pod Guaranteed.
     pub agent_resources: BTreeMap<String, Quantity>,
 }
@@ -65,6 +69,7 @@ impl<'a> Options<'a> {
             reload_process: reader.parse(annotations::RELOAD_PROCESS, process),
             reload_signal: reader.parse(annotations::RELOAD_SIGNAL, delivery::choose),
             reload_url: reader.parse(annotations::RELOAD_URL, str::parse),
+            verify_port: reader.parse(annotations::VERIFY_PORT, port),
             agent_resources: reader.parse(annotations::AGENT_RESOURCES, |_| resources).unwrap_or_default(),
         };
         options.check_combination(reader, pod);
@@ -107,12 +112,23 @@ impl<'a> Options<'a> {
                 format!("name the process in {}", annotations::RELOAD_PROCESS),
             );
         }
-        for key in [annotations::RELOAD_PROCESS, annotations::RELOAD_URL] {
+        if self.trust_only && self.verify_port.is_some() {
+            let why = format!(
+                "a pod with {} has no certificate to check; remove one of the two",
+                annotations::TRUST_ONLY
+            );
+            reader.reject(annotations::VERIFY_PORT, why);
+        }
+        for (key, what) in [
+            (annotations::RELOAD_PROCESS, "reloading"),
+            (annotations::RELOAD_URL, "reloading"),
+            (annotations::VERIFY_PORT, "the check"),
+        ] {
             if self.bootstrapper_only && pod.annotation(key).is_some() {
                 reader.reject(
                     key,
                     format!(
-                        "reloading needs the renewer, so it can't be combined with {}; remove one of the two",
+                        "{what} needs the renewer, so it can't be combined with {}; remove one of the two",
                         annotations::BOOTSTRAPPER_ONLY
                     ),
                 );
@@ -153,6 +169,10 @@ fn mount_path(text: &str) -> Result<&str, InvalidValue> {
     } else {
         Err(InvalidValue("write an absolute path such as `/etc/tls`"))
     }
+}
+
+fn port(text: &str) -> Result<NonZeroU16, InvalidValue> {
+    text.parse().map_err(|_| InvalidValue("write one port number from 1 to 65535, such as `6379`"))
 }
 
 fn process(text: &str) -> Result<&str, InvalidValue> {

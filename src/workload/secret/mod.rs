@@ -154,12 +154,19 @@ pub fn release(secret: &mut Secret) {
     secret.labels_mut().insert(SERVICE_SECRET_LABEL.into(), RELEASED.into());
 }
 
+/// Makes the certificate due. It stays in the Secret until another has been issued.
+pub fn expire(secret: &mut Secret) {
+    let checksums = Checksums { request: "renew".into(), ..Checksums::of(&secret.metadata) };
+    secret.annotations_mut().insert(CHECKSUMS.into(), json!(checksums).to_string());
+}
+
 /// Leaves the data alone where it is right already.
 pub fn fill(
     secret: &mut Secret,
     contents: &Contents,
     layout: &Layout,
     trust: TrustedRoots<'_>,
+    now: Timestamp,
 ) -> Result<(), files::Error> {
     let Contents { key, chain, request, signer } = contents;
     let (before, files) = (
@@ -176,11 +183,14 @@ pub fn fill(
     let data = data_checksum(secret);
     let checksums = Checksums { request: request.clone(), signer: signer.clone(), files, data };
     secret.annotations_mut().insert(CHECKSUMS.into(), json!(checksums).to_string());
-    if let Some(leaf) = chain.first() {
+    if let Some((leaf, above)) = chain.split_first() {
         let root = pki::verify_chain(chain, trust.own, Usage::Server, leaf.renewal_due())
             .map_or_else(|_| signer.clone(), Cert::fingerprint);
-        let issued =
-            Issued { bundle: Some(Trusted::new(trust.published).checksum()), ..Issued::new("", leaf, &root) };
+        let bundle = Some(Trusted::new(trust.published).checksum());
+        let mut issued = Issued { bundle, ..Issued::new("", leaf, above, &root) };
+        let last = CertificateRecord::read(secret.metadata.annotations.as_ref()).issued;
+        let last = last.filter(|it| (&it.issuer, &it.bundle) == (&issued.issuer, &issued.bundle));
+        issued.written_at = last.and_then(|it| it.written_at).or(Some(now));
         secret.annotations_mut().insert(CERTIFICATE.into(), json!(issued).to_string());
     }
     Ok(())

@@ -2,6 +2,7 @@
 //! kubelet or an image that only it holds.
 
 mod crashes;
+mod deadline;
 mod pod_certificates;
 mod recipes;
 mod step_ca;

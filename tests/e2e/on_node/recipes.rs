@@ -24,21 +24,22 @@ fn folders(pattern: &str) -> Vec<String> {
         .collect()
 }
 
-/// Applies the recipe, with a pod of that name in place of its Deployment.
-fn start(cluster: &Cluster, space: &Space<'_>, name: &str) {
+/// Applies the recipe, with a pod of that name in place of its Deployment, and returns that pod's manifest.
+fn start(cluster: &Cluster, space: &Space<'_>, name: &str) -> Value {
+    let mut pod = Value::Null;
     let manifest = std::fs::read_to_string(project(&format!("examples/recipes/{name}.yaml"))).unwrap();
     for document in serde_yaml::Deserializer::from_str(&manifest) {
         let object = Value::deserialize(document).unwrap();
         if object["kind"] == "Deployment" {
             assert_eq!(cluster.apply(&object.to_string(), &["--dry-run=server"]).unwrap(), "");
-            space.run(&with_programs(with(
-                object["spec"]["template"].clone(),
-                &json!({"metadata": {"name": name}}),
-            )));
+            pod =
+                with_programs(with(object["spec"]["template"].clone(), &json!({"metadata": {"name": name}})));
+            space.run(&pod);
         } else {
             cluster.apply(&object.to_string(), &[]).unwrap();
         }
     }
+    pod
 }
 
 fn with_programs(mut pod: Value) -> Value {
@@ -84,9 +85,20 @@ fn nginx_haproxy_postgresql_and_a_java_client_work_through_a_renewal() {
     let source = format!("--from-file={}", project("examples/recipes/Client.java"));
     cluster.kubectl(&["-n", "shop", "create", "configmap", "java-client", &source]).unwrap();
     space.run(&app("visitor", "visitor.shop.svc"));
-    for name in ["nginx", "haproxy", "postgresql", "java-client"] {
-        start(&cluster, &space, name);
-    }
+    let [nginx, ..] =
+        ["nginx", "haproxy", "postgresql", "java-client"].map(|name| start(&cluster, &space, name));
+    let never_reloads = json!({"gatehouse.dev/reload-process": null, "autocert.step.sm/duration": "5m"});
+    space.run(&with(
+        nginx,
+        &json!({"metadata": {"name": "stale", "labels": null, "annotations": never_reloads}}),
+    ));
+    let await_served = |pod| {
+        eventually("the agent's check", || {
+            has(cluster.gatehouse(&["status", pod])?, &["port 8443 serves this certificate"])
+        });
+    };
+    await_served("shop/stale");
+    cluster.gatehouse(&["renew", "shop/stale"]).unwrap();
 
     for (name, port, options, answer) in [
         ("nginx", 8443, "-ign_eof", "hello, CN=visitor.shop.svc"),
@@ -106,6 +118,18 @@ fn nginx_haproxy_postgresql_and_a_java_client_work_through_a_renewal() {
         cluster.gatehouse(&["renew", &format!("shop/{name}")]).unwrap();
         until("the new certificate", || served().is_ok_and(|now| now != first));
     }
+
+    await_served("shop/nginx");
+    cluster.await_event("shop", "CertificateNotServed", &["port 8443 serves the certificate with serial"]);
+    assert!(
+        cluster
+            .events("shop", "CertificateNotServed")
+            .iter()
+            .all(|event| event["involvedObject"]["name"] == "stale")
+    );
+    eventually("the state", || has(cluster.gatehouse(&["list", "-n", "shop"])?, &["NotServed"]));
+    space.exec("stale", "kill -HUP $(cat /tmp/nginx.pid)").unwrap();
+    await_served("shop/stale");
 
     let last_login = || {
         let last = space.logs("java-client", "app").lines().last().unwrap_or_default().to_owned();

@@ -1,0 +1,139 @@
+//! How a pod gets our roots and certificates, as its mounts, volumes and annotations show it.
+
+use jiff::Timestamp;
+use kube::core::ObjectMeta;
+use serde::Deserialize;
+
+use super::Route;
+use crate::{
+    policy::annotation,
+    wellknown::{ANNOTATIONS_FILE, BUNDLE_CONFIG_MAP, CLUSTER_TRUST_BUNDLE, ENROLLMENT_DIR, SIGNER},
+    workload::annotations::{STATUS, TRUST_ONLY},
+};
+
+/// Far less than [`crate::workload::pod::Pod`], so that a page of pods takes little memory.
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct PodOutline {
+    pub metadata: ObjectMeta,
+    spec: Spec,
+    status: Status,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Spec {
+    init_containers: Vec<Container>,
+    volumes: Vec<Source>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Container {
+    restart_policy: String,
+    volume_mounts: Vec<Named>,
+}
+
+/// A volume, or one source of a projected volume.
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Source {
+    projected: Option<Projected>,
+    secret: Option<Named>,
+    config_map: Option<Named>,
+    pod_certificate: Option<Named>,
+    cluster_trust_bundle: Option<Named>,
+    #[serde(rename = "downwardAPI")]
+    downward_api: Option<Files>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+struct Projected {
+    sources: Option<Vec<Source>>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+struct Files {
+    items: Vec<Named>,
+}
+
+/// A mount, and each kind of source, has exactly one of these fields.
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+struct Named {
+    #[serde(alias = "secretName", alias = "signerName", alias = "mountPath", alias = "path")]
+    name: Box<str>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Status {
+    start_time: Option<Timestamp>,
+    conditions: Vec<Condition>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+struct Condition {
+    r#type: String,
+    status: String,
+}
+
+impl PodOutline {
+    pub(super) fn route(&self) -> Route {
+        let has = |field: fn(&Source) -> Option<&Named>, name: &str| {
+            self.sources().filter_map(field).any(|source| *source.name == *name)
+        };
+        let is_injected = annotation(&self.metadata, STATUS).is_some();
+        let containers = self.spec.init_containers.iter();
+        let agents =
+            containers.filter(|it| it.volume_mounts.iter().any(|mount| *mount.name == *ENROLLMENT_DIR));
+        // `None` with no agent of ours.
+        let has_renewer = agents.map(|agent| agent.restart_policy == "Always").max();
+        let has_bundle = has(|it| it.config_map.as_ref(), BUNDLE_CONFIG_MAP)
+            || [SIGNER, CLUSTER_TRUST_BUNDLE]
+                .iter()
+                .any(|name| has(|it| it.cluster_trust_bundle.as_ref(), name));
+        if has_renewer == Some(false) {
+            Route::Bootstrapper
+        } else if has_renewer.is_some() && has(|it| it.downward_api.as_ref()?.items.first(), ANNOTATIONS_FILE)
+        {
+            Route::Renewer
+        } else if has_renewer.is_some() {
+            Route::FirstRenewer
+        } else if has(|it| it.pod_certificate.as_ref(), SIGNER) {
+            Route::Kubelet
+        } else if is_injected && !self.is_trust_only() {
+            Route::Autocert
+        } else if has_bundle {
+            Route::Bundle
+        } else {
+            Route::SecretsOnly
+        }
+    }
+
+    pub(super) fn is_trust_only(&self) -> bool {
+        annotation(&self.metadata, TRUST_ONLY).is_some_and(|value| value.eq_ignore_ascii_case("true"))
+    }
+
+    pub(super) fn secret_names(&self) -> impl Iterator<Item = &str> {
+        self.sources().filter_map(|source| Some(&*source.secret.as_ref()?.name))
+    }
+
+    /// The kubelet notes this before it mounts any volume.
+    pub(super) fn start_time(&self) -> Option<Timestamp> {
+        self.status.start_time
+    }
+
+    pub(super) fn is_ready(&self) -> bool {
+        self.status.conditions.iter().any(|it| it.r#type == "Ready" && it.status == "True")
+    }
+
+    fn sources(&self) -> impl Iterator<Item = &Source> {
+        let projected =
+            self.spec.volumes.iter().filter_map(|volume| volume.projected.as_ref()?.sources.as_ref());
+        self.spec.volumes.iter().chain(projected.flatten())
+    }
+}

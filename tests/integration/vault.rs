@@ -146,8 +146,17 @@ fn a_revocation_of_the_intermediate_before_a_routine_renewal_is_noticed_too() {
     // An intermediate from another engine is replaced at once, which stands in for five days passing.
     let signer =
         unbase64(&site.get(WORKLOAD_CA).unwrap()["data"]["signer.json"]).replace("/v1/pki", "/v1/old");
-    site.patch(WORKLOAD_CA, &json!({"stringData": {"signer.json": signer}})).unwrap();
-    until("a new intermediate", || intermediate(&site) != old);
+    // The leader puts the first one back for as long as it still has that on offer.
+    until("a new intermediate", || {
+        let stored = site.get(WORKLOAD_CA).unwrap();
+        let is_old = intermediate(&site) == old;
+        if is_old {
+            let metadata = json!({"resourceVersion": stored["metadata"]["resourceVersion"]});
+            site.patch(WORKLOAD_CA, &json!({"metadata": metadata, "stringData": {"signer.json": signer}}))
+                .ok();
+        }
+        !is_old
+    });
     vault.write("pki/revoke", &json!({"certificate": old}));
     await_move(&peers, &old);
 }

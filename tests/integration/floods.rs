@@ -53,10 +53,9 @@ impl Bench {
         let (ca, real) =
             (site.ca().at(&operator.authority), LocalPod::create(site, &pod("real", "real.shop.svc")));
         let token = real.enrollment.read("token");
-        let identity = ca.enroll(&token).unwrap();
         let large = annotated(pod("large", "large.shop.svc"), &[("padding", &"x".repeat(100_000))]);
         let admit = || site.dry_run(&at("shop", "pods"), &large).map(drop);
-        let renew = || ca.renew(&identity).and_then(|_| ca.enroll(&token).map(drop));
+        let renew = || ca.enroll(&token).and_then(|newest| ca.renew(&newest).map(drop));
         let issued =
             || operator.metric(r#"gatehouse_issuances_total{credential="certificate",outcome="issued"}"#);
         without_failure(admit, || {

@@ -31,7 +31,8 @@ fn a_rolling_restart_fails_no_admission_and_no_renewal() {
     let cluster = Cluster::alone(VALUES);
     let space = cluster.space("rolling");
     space.run(&annotated(app("short", "localhost"), &[("autocert.step.sm/duration", "6s")]));
-    space.run(&app("long", "localhost"));
+    // The test renews for this pod. A renewer would take that for a theft, and supersede its certificate.
+    space.run(&annotated(app("long", "localhost"), &[("autocert.step.sm/bootstrapper-only", "true")]));
     let held = Pair { key: space.read("long", "site.key"), pem: space.read("long", "site.crt") };
     let (authority, leader) = (cluster.authority(&space), cluster.leader());
 

@@ -47,6 +47,8 @@ config: {}
   #     authPath: kubernetes
   #     namespace: ""
   #     caBundle: ""               # PEM; empty trusts the public roots
+  #     issuer: ""                 # a name or ID; empty uses the engine's default issuer
+  #     clientCertSecretName: ""   # a kubernetes.io/tls Secret in this namespace, if Vault asks for a certificate
   #     audience: vault
   #     lifetime: 168h
   #   rootLifetime: 87600h

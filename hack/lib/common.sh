@@ -52,3 +52,6 @@ run_exit_commands() {
   trap '' HUP INT PIPE TERM
   for command in "${EXIT_COMMANDS[@]}"; do eval "$command" || true; done
 }
+
+# The Go of `hack/tools judges`.
+pinned_go() { env -u GOROOT GOTOOLCHAIN=local CGO_ENABLED=0 GOCACHE="$TOOLS/go-cache" "$TOOLS/env/go/bin/go" "$@"; }

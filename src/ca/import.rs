@@ -3,8 +3,8 @@
 
 use jiff::Timestamp;
 
-use super::{Ca, CaSigner, HeldKey, Source, Stored, notes::Note};
-use crate::pki::{self, BadCa, Cert, Csr, KeyType, Name, PrivateKey, chain};
+use super::{Ca, CaSigner, HeldKey, Material, Source, Stored, notes::Note};
+use crate::pki::{self, BadCa, Cert, Csr, KeyType, Name, PrivateKey};
 
 const WAITING: &str = "`ca.imported` is set, and nothing is imported yet; run `gatehouse ca request`, have it signed, and run `gatehouse ca import`";
 
@@ -33,21 +33,19 @@ pub fn request(Stored { ca, notes, .. }: &mut Stored) -> Result<(), pki::Error> 
 }
 
 fn imported(signer: &CaSigner) -> Option<&HeldKey> {
-    if let CaSigner::Key(held @ HeldKey { source: Source::Imported, .. }) = signer {
-        Some(held)
-    } else {
-        None
-    }
+    signer.held().filter(|held| held.source == Source::Imported)
 }
 
 /// Certificates that are in use already may be left out, and the same file may be imported twice.
 fn signer_for(pem: &str, ca: &Ca, authority: &Name, now: Timestamp) -> Result<HeldKey, pki::Error> {
-    let mut pool = Cert::all_from_pem(pem.as_bytes())?;
-    pool.truncate(chain::MAX_CERTS);
+    let certs = Cert::all_from_pem(pem.as_bytes())?;
     let held = [ca.newest(), &ca.signer].map(imported);
     let mut keys = ca.request_key.iter().chain(held.iter().flatten().map(|held| &held.key));
-    let key = keys.find(|key| pool.iter().any(|cert| cert.certifies(*key))).ok_or(BadCa::NotRequested)?;
-    pool.extend(held.iter().flatten().flat_map(|held| held.chain.clone()).chain(ca.roots()));
-    let (chain, root) = chain::order(key, &pool)?;
-    HeldKey::checked(Source::Imported, key.clone(), chain, vec![root], authority, now)
+    let key = keys.find(|key| certs.iter().any(|cert| cert.certifies(*key))).ok_or(BadCa::NotRequested)?;
+    let (mut material, in_use) = (Material::new(Source::Imported, key.clone(), certs), ca.in_use());
+    material.assemble(&in_use, authority, now).or_else(|_| {
+        let known = in_use.intermediates.iter().chain(&in_use.roots);
+        material.certs.extend(known.filter(|cert| !cert.certifies(key)).cloned());
+        material.assemble(&in_use, authority, now)
+    })
 }

@@ -13,14 +13,17 @@ mod format;
 pub mod goal;
 pub mod holdup;
 mod import;
+mod material;
 pub mod notes;
 pub mod orders;
 pub mod recovery;
 pub mod rotation;
 mod state;
 mod stored;
+pub mod supplied;
 mod withdrawn;
 
 pub use decide::{Change, Facts, Offer, decide, in_care_of, needs_intermediate};
+pub use material::Material;
 pub use state::{Ca, CaSigner, HeldKey, Next, Retiring, Source, StepCaAccess};
 pub use stored::Stored;

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     config::IssuerConfig,
-    pki::{BadCa, CaKeyPair, Cert, Error, Name, PrivateKey, SigningCa, Usage, verify_chain},
+    pki::{BadCa, CaKeyPair, Cert, Error, Flaw, PrivateKey, SigningCa, Usage, path::InUse, verify_chain},
 };
 
 /// The kubelet takes up to a minute and a half to bring a changed ConfigMap to a pod.
@@ -52,6 +52,9 @@ pub struct HeldKey {
     pub chain: Vec<Cert>,
     /// The root of `chain` first.
     pub roots: Vec<Cert>,
+    /// What some clients will mind about it, and what was left out of the admin's files.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
 }
 
 /// Where signers come from.
@@ -121,6 +124,17 @@ impl Ca {
             }
         }
         roots
+    }
+
+    /// The root that signs, and the one that is about to.
+    pub fn signing_roots(&self) -> Vec<Cert> {
+        [&self.signer, self.newest()].iter().filter_map(|signer| signer.roots().first().cloned()).collect()
+    }
+
+    pub fn in_use(&self) -> InUse {
+        let chains =
+            [&self.signer, self.newest()].into_iter().filter_map(CaSigner::held).flat_map(|it| &it.chain);
+        InUse { roots: self.roots(), intermediates: chains.cloned().collect() }
     }
 
     /// The signer that will be in use once any pending change of root is over.
@@ -193,6 +207,16 @@ impl CaSigner {
         }
     }
 
+    pub fn held(&self) -> Option<&HeldKey> {
+        if let Self::Key(held) = self { Some(held) } else { None }
+    }
+
+    pub fn warnings(&self) -> Vec<String> {
+        let defect = |root: &Cert| Some(Flaw::from(root.defect()?).of(root).to_string());
+        self.held()
+            .map_or_else(|| self.roots().iter().filter_map(defect).collect(), |held| held.warnings.clone())
+    }
+
     pub fn issuing_cert(&self) -> Option<&Cert> {
         match self {
             Self::BuiltIn { intermediate, .. } => intermediate.as_ref().map(|it| &it.cert),
@@ -244,25 +268,6 @@ impl CaSigner {
 /// Derived, so that replicas agree on it and nothing more needs a backup.
 fn token_key(key: &PrivateKey) -> Vec<u8> {
     key.derive("gatehouse one-time tokens").as_ref().to_vec()
-}
-
-impl HeldKey {
-    /// Checks that it can sign for pods now. `authority` is the name by which they reach the operator.
-    pub fn checked(
-        source: Source,
-        key: PrivateKey,
-        chain: Vec<Cert>,
-        roots: Vec<Cert>,
-        authority: &Name,
-        now: Timestamp,
-    ) -> Result<Self, Error> {
-        let ca = SigningCa::new(key.clone(), chain.clone(), roots)?;
-        if ca.not_after() <= now {
-            return Err(BadCa::Expired(ca.not_after()).into());
-        }
-        ca.self_test(authority, now)?;
-        Ok(Self { source, key, chain, roots: ca.roots().to_vec() })
-    }
 }
 
 impl From<&IssuerConfig> for Source {

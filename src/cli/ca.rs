@@ -15,11 +15,13 @@ use crate::{
     },
     config::IssuerConfig,
     issuer::store::CaStore,
-    pki::{Cert, chain},
+    pki::{Cert, CertFile},
     text::message,
 };
 
 const MAX_CHAIN: usize = 1 << 20;
+/// More than any real chain has. They have to fit into an annotation.
+const MAX_CERTS: usize = 32;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -96,15 +98,12 @@ async fn init(store: &CaStore, schedule: &Schedule) -> Result<()> {
 }
 
 async fn import(store: &CaStore, files: &[PathBuf]) -> Result<()> {
-    let certs = files
-        .iter()
-        .map(|file| input::read(file, MAX_CHAIN, chain::read))
-        .collect::<Result<Vec<_>>>()?
-        .concat();
+    let read = |bytes: &[u8]| CertFile::read(bytes)?.whole();
+    let certs = files.iter().map(|file| input::read(file, MAX_CHAIN, read)).collect::<Result<Vec<_>>>()?;
+    let certs = Cert::sorted(certs.iter().flatten());
     ensure!(
-        certs.len() <= chain::MAX_CERTS,
-        "there are more than {} certificates; give only the intermediate's chain",
-        chain::MAX_CERTS
+        certs.len() <= MAX_CERTS,
+        "there are more than {MAX_CERTS} certificates; give only the intermediate's chain"
     );
     store
         .write_notes(&[

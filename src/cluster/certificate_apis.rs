@@ -63,13 +63,13 @@ impl CertificateApis {
             .as_ref()
             .and_then(|bundle| bundle.data["spec"]["trustBundle"].as_str())
             .unwrap_or_default();
-        Ok(trust_anchors(roots).all(|pem| found.contains(&pem)))
+        Ok(trust_anchors(roots).all(|root| found.contains(&root.to_pem())))
     }
 }
 
-/// The API server refuses a ClusterTrustBundle with anything but a CA in it.
-pub fn trust_anchors(roots: &[Cert]) -> impl Iterator<Item = String> {
-    roots.iter().filter(|root| root.is_ca()).map(Cert::to_pem)
+/// The API server refuses a whole ClusterTrustBundle for one certificate that it can't read, or that is not a CA.
+pub fn trust_anchors(roots: &[Cert]) -> impl Iterator<Item = &Cert> {
+    roots.iter().filter(|root| root.is_ca() && root.defect().is_none())
 }
 
 /// Reads the versions from the table that kubectl prints, which is a hundredth of the size of the Node objects.

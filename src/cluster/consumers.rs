@@ -41,10 +41,16 @@ impl Consumers {
         }
     }
 
-    /// The cluster-wide objects that don't have these roots yet.
-    pub async fn behind(&self, apis: &CertificateApis, roots: &[Cert]) -> Result<Vec<Holdup>> {
+    /// The cluster-wide objects that don't have these roots yet. The ClusterTrustBundle needs only those that are
+    /// `signing`, since the API server may refuse another for good.
+    pub async fn behind(
+        &self,
+        apis: &CertificateApis,
+        roots: &[Cert],
+        signing: &[Cert],
+    ) -> Result<Vec<Holdup>> {
         let mut behind = Vec::new();
-        if !apis.has_trust_bundle(&self.client, roots).await? {
+        if !apis.has_trust_bundle(&self.client, signing).await? {
             behind.push(Holdup::ClusterTrustBundle);
         }
         if self.ca_bundles {

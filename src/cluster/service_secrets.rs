@@ -92,7 +92,7 @@ pub async fn list(
         (Some(service), is_its.then(|| secrets.remove(&key)).flatten())
     };
     let mut pairs: Vec<_> = services.into_iter().map(pair).collect();
-    pairs.extend(secrets.into_values().map(|secret| (None, Some(secret))));
+    pairs.extend(secrets.into_values().filter(|it| !secret::is_copy(it)).map(|secret| (None, Some(secret))));
     Ok(pairs)
 }
 

@@ -23,7 +23,10 @@ use super::{
 use crate::{
     ca::goal::Goal,
     config::Config,
-    workload::consumer::{PodConsumer, PodOutline, SecretConsumer, Standing},
+    workload::{
+        consumer::{PodConsumer, PodOutline, SecretConsumer, Standing},
+        secret,
+    },
 };
 
 /// Smaller than usual, because a pod can have many volumes.
@@ -53,8 +56,8 @@ impl Survey {
             let mut all = pin!(listed(fields::RECORD.all::<PartialObjectMeta<Secret>>(&self.client), ours));
             while let Some(PartialObjectMeta { metadata, .. }) = all.try_next().await? {
                 let key = Key::of(&metadata);
-                if let Some(secret) =
-                    SecretConsumer::new(&metadata).filter(|_| enabled.contains(&*key.namespace))
+                if let Some(secret) = SecretConsumer::new(&metadata)
+                    .filter(|_| enabled.contains(&*key.namespace) && !secret::is_copy(&metadata))
                 {
                     let secret = secrets.entry(key.clone()).or_insert(Rc::new(secret));
                     visit(Consumer::Secret(key, secret.clone()));

@@ -348,7 +348,7 @@ mod tests {
             ("{namePolicy: strict, restrictCertificatesToNamespace: true}", "conflicts"),
             ("allowedNames: {shop: ['a b']}", "`allowedNames.shop[0]`: `a b` is not a valid name"),
             ("caInjection: {enabled: true}", "under `namePolicy: open` any pod could"),
-            ("trust: {additionalRoots: [ca.crt]}", "`trust.additionalRoots[0]`: no PEM block"),
+            ("trust: {additionalRoots: [ca.crt]}", "`trust.additionalRoots[0]`: it holds no certificate"),
             (
                 "serviceSecrets: {certLifetime: 2h, maxCertLifetime: 1h}",
                 "to 1h (`serviceSecrets.maxCertLifetime`)",

@@ -5,7 +5,7 @@ use serde::Deserialize;
 
 use super::Error;
 use crate::{
-    pki::{self, Cert},
+    pki::{self, Cert, CertFile, Flaw},
     wellknown::is_object_name,
 };
 
@@ -21,7 +21,7 @@ pub struct Trust {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum BadRoots {
+enum BadRoots {
     #[error(transparent)]
     Pem(#[from] pki::Error),
     #[error("the certificate for {0} is not a CA's; give the root certificate that it chains to")]
@@ -32,44 +32,53 @@ pub enum BadRoots {
     TooMany,
 }
 
-#[derive(Debug, thiserror::Error)]
-pub enum BadConfigMap {
-    #[error(
-        "ConfigMap `{0}`, which `trust.configMap` names, is not in the operator's namespace; create it there, with no entries if you want no additional roots"
-    )]
-    Missing(String),
-    #[error("entry `{key}` of ConfigMap `{name}` is not usable as additional roots: {source}")]
-    Entry { name: String, key: String, source: BadRoots },
+#[derive(Default)]
+pub struct FoundRoots {
+    pub roots: Vec<Cert>,
+    /// Why something that the admin has given is not published.
+    pub faults: Vec<String>,
+    /// What is wrong with a root that is published all the same.
+    pub warnings: Vec<String>,
+    /// Whether a root may be missing by mistake, so that none is withdrawn.
+    is_incomplete: bool,
 }
 
 impl Trust {
-    /// Returns the roots of every valid entry, and the first problem.
-    pub fn read(name: &str, map: Option<ConfigMap>) -> (Vec<Cert>, Option<BadConfigMap>) {
-        let Some(map) = map else { return (Vec::new(), Some(BadConfigMap::Missing(name.into()))) };
-        // kubectl puts text that is not UTF-8 into `binaryData`.
-        let binary = map.binary_data.into_iter().flatten().map(|(key, bytes)| (key, bytes.0));
-        let (mut roots, mut problem) = (Vec::new(), None);
-        for (key, pem) in map.data.into_iter().flatten().map(|(key, text)| (key, text.into())).chain(binary) {
-            let fits = |found: Vec<Cert>| {
-                if roots.len() + found.len() > MAX_ROOTS { Err(BadRoots::TooMany) } else { Ok(found) }
-            };
-            match additional_roots(&pem).and_then(fits) {
-                Ok(found) => roots.extend(found),
-                Err(source) => {
-                    problem = problem.or(Some(BadConfigMap::Entry { name: name.into(), key, source }));
+    /// Reads the config's roots and those in `map`. `published` are the additional roots that pods trust now.
+    pub fn read(&self, map: Option<ConfigMap>, published: &[Cert]) -> FoundRoots {
+        let mut found = FoundRoots::default();
+        for (index, pem) in self.additional_roots.iter().enumerate() {
+            found.add(&format!("`trust.additionalRoots[{index}]`"), pem.as_bytes(), published, usize::MAX);
+        }
+        match (&self.config_map, map) {
+            (Some(name), None) => found.incomplete(format!(
+                "ConfigMap `{name}`, which `trust.configMap` names, is not in the operator's namespace; create it there, with no entries if you want no additional roots"
+            )),
+            (Some(name), Some(map)) => {
+                // kubectl puts text that is not UTF-8 into `binaryData`.
+                let binary = map.binary_data.into_iter().flatten().map(|(key, bytes)| (key, bytes.0));
+                let limit = found.roots.len() + MAX_ROOTS;
+                for (key, pem) in map.data.into_iter().flatten().map(|(key, text)| (key, text.into())).chain(binary) {
+                    found.add(&format!("entry `{key}` of ConfigMap `{name}`"), &pem, published, limit);
                 }
             }
+            (None, _) => {}
         }
-        (roots, problem)
+        if found.is_incomplete {
+            found.roots.retain(|root| !published.contains(root));
+            found.roots.splice(..0, published.iter().cloned());
+        }
+        found
     }
 
-    pub fn roots(&self) -> Vec<Cert> {
-        self.additional_roots.iter().flat_map(|pem| additional_roots(pem.as_bytes())).flatten().collect()
+    pub fn is_set(&self) -> bool {
+        !self.additional_roots.is_empty() || self.config_map.is_some()
     }
 
     pub(super) fn check(&self) -> Result<(), Error> {
         for (index, pem) in self.additional_roots.iter().enumerate() {
-            additional_roots(pem.as_bytes())
+            let file = read_entry(pem.as_bytes(), MAX_ROOTS);
+            file.and_then(|file| leaf_in(&file).map_or(Ok(()), Err))
                 .map_err(|why| Error::at(&format!("trust.additionalRoots[{index}]"), why))?;
         }
         match &self.config_map {
@@ -81,13 +90,50 @@ impl Trust {
     }
 }
 
-fn additional_roots(pem: &[u8]) -> Result<Vec<Cert>, BadRoots> {
-    let roots = Cert::all_from_pem(pem)?;
-    if roots.len() > MAX_ROOTS {
-        return Err(BadRoots::TooMany);
+impl FoundRoots {
+    fn add(&mut self, place: &str, bytes: &[u8], published: &[Cert], limit: usize) {
+        let unusable = |why| format!("{place} is not usable as additional roots: {why}");
+        let file = match read_entry(bytes, MAX_ROOTS.min(limit - self.roots.len())) {
+            Ok(file) => file,
+            Err(why) => return self.incomplete(unusable(why)),
+        };
+        if let Some(why) = leaf_in(&file) {
+            return self.incomplete(unusable(why));
+        }
+        if file.is_damaged {
+            self.incomplete(format!(
+                "{place} is cut off or damaged, so no root is withdrawn until you store the whole file"
+            ));
+        }
+        let usable = file.certs.into_iter().map(|root| (root.defect().map(Flaw::from), root));
+        for (flaw, root) in
+            usable.chain(file.distrusted.into_iter().map(|root| (Some(Flaw::Distrusted), root)))
+        {
+            match flaw.map(|flaw| flaw.of(&root)) {
+                Some(why) if !published.contains(&root) => {
+                    self.faults.push(format!("a root in {place} is left out: {why}"));
+                }
+                why => {
+                    let kept = |why| {
+                        format!("a root in {place} stays published because pods trust it already: {why}")
+                    };
+                    self.warnings.extend(why.map(kept));
+                    self.roots.push(root);
+                }
+            }
+        }
     }
-    match roots.iter().find(|root| !root.is_ca()) {
-        Some(leaf) => Err(BadRoots::NotACa(leaf.subject().to_string())),
-        None => Ok(roots),
+
+    fn incomplete(&mut self, why: String) {
+        self.is_incomplete = true;
+        self.faults.push(why);
     }
+}
+
+fn read_entry(bytes: &[u8], room: usize) -> Result<CertFile, BadRoots> {
+    Some(CertFile::read(bytes)?).filter(|file| file.certs.len() <= room).ok_or(BadRoots::TooMany)
+}
+
+fn leaf_in(file: &CertFile) -> Option<BadRoots> {
+    file.certs.iter().find(|cert| !cert.may_be_ca()).map(|leaf| BadRoots::NotACa(leaf.subject().to_string()))
 }

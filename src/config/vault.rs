@@ -5,7 +5,7 @@ use std::{path::PathBuf, time::Duration};
 use serde::Deserialize;
 
 use super::{BaseUrl, Error, duration};
-use crate::pki::Cert;
+use crate::{pki::Cert, wellknown::is_object_name};
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -22,6 +22,12 @@ pub struct VaultConfig {
     /// The CA certificates of the Vault server, as PEM. If empty, the server's certificate must be publicly trusted.
     #[serde(default)]
     pub ca_bundle: String,
+    /// The name or ID of the engine's issuer. If empty, its default issuer signs.
+    #[serde(default)]
+    issuer: String,
+    /// A `kubernetes.io/tls` Secret, for a listener that asks for a client certificate.
+    #[serde(default)]
+    client_cert_secret_name: String,
     /// The audience of the ServiceAccount token that the chart projects for Vault.
     #[serde(default = "vault")]
     pub audience: String,
@@ -61,6 +67,14 @@ impl VaultConfig {
         path.strip_prefix("auth/").unwrap_or(path)
     }
 
+    pub fn issuer(&self) -> Option<&str> {
+        Some(self.issuer.as_str()).filter(|name| !name.is_empty())
+    }
+
+    pub fn client_cert_secret(&self) -> Option<&str> {
+        Some(self.client_cert_secret_name.as_str()).filter(|name| !name.is_empty())
+    }
+
     /// The URL of the PKI engine, which identifies it in the stored CA.
     pub fn place(&self) -> String {
         let parts = [self.address.as_str(), "v1", self.namespace.trim_matches('/'), self.pki_path()];
@@ -86,6 +100,15 @@ impl VaultConfig {
                     format!("`{path}` is not a path of letters, digits, `-`, `_` and `/`"),
                 ));
             }
+        }
+        if let Some(name) = self.issuer().filter(|name| !is_word(name)) {
+            return Err(Error::at(
+                "ca.vault.issuer",
+                format!("`{name}` is not a name of letters, digits, `-` and `_`"),
+            ));
+        }
+        if let Some(name) = self.client_cert_secret().filter(|name| !is_object_name(name)) {
+            return Err(Error::at("ca.vault.clientCertSecretName", format!("`{name}` is not a Secret name")));
         }
         if !self.ca_bundle.is_empty() {
             Cert::all_from_pem(self.ca_bundle.as_bytes())

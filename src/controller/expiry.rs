@@ -27,6 +27,7 @@ use crate::{
     telemetry::metrics::Counts,
     workload::{
         record::CertificateRecord,
+        secret,
         state::{Health, State, Trusted},
     },
 };
@@ -74,7 +75,10 @@ async fn run<K: Kind>(
 ) -> Infallible {
     let (kind, index) = (K::kind(&()), Index::default());
     let records = watch::objects(fields::RECORD.all::<PartialObjectMeta<K>>(client), chosen);
-    let mut changes = pin!(index.follow(records, |object| track(&kind, object.metadata)));
+    let mut changes = pin!(index.follow(records, |object| track(
+        &kind,
+        Some(object.metadata).filter(|it| kind == "Pod" || !secret::is_copy(it))?
+    )));
     let (mut ticks, mut reports) = (tokio::time::interval(TICK), FuturesUnordered::new());
     loop {
         tokio::select! {

@@ -132,7 +132,9 @@ impl Reconciler {
         let secrets = fields::SECRET_OWNER.all::<PartialObjectMeta<Secret>>(&self.client);
         let secrets = watch::objects(secrets, watch::all().labels(&service_secrets::selector()));
         let secrets = self.owners.follow(secrets, |secret| match secret::owner(&secret.metadata) {
-            Owner::Service(name) if is_dns_label(name) => Some(name.into()),
+            Owner::Service(name) if is_dns_label(name) && !secret::is_copy(&secret.metadata) => {
+                Some(name.into())
+            }
             _ => None,
         });
         let owners = secrets.flat_map(|change| {
@@ -232,7 +234,7 @@ impl Reconciler {
         // Write even after a refusal, so that the Secret's roots stay current and its old certificate keeps
         // working through a rotation.
         if held.is_some() || found.is_some() {
-            let mut secret = secret::claim(found.as_ref(), secret_name, name, uid);
+            let mut secret = secret::claim(found.as_ref(), namespace, secret_name, name, uid);
             if let (Some(held), Ok(layout)) = (&held, &layout) {
                 secret::fill(
                     &mut secret,

@@ -1,9 +1,6 @@
 //! A small HTTP client for talking to a CA.
 
-use std::{
-    sync::{Arc, OnceLock},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use actix_web::web::Bytes;
 use http::{Request, Response, StatusCode};
@@ -14,17 +11,17 @@ use hyper_util::{
     rt::TokioExecutor,
 };
 use rustls::{
-    ClientConfig, ConfigBuilder, WantsVerifier,
-    client::{
-        WantsClientCert,
-        danger::{ServerCertVerified, ServerCertVerifier},
-    },
-    pki_types::{CertificateDer, ServerName, UnixTime},
+    ClientConfig, ConfigBuilder,
+    client::{WantsClientCert, danger::ServerCertVerifier},
+    pki_types::{CertificateDer, ServerName},
 };
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio_rustls::TlsConnector;
 
-use super::{PROVIDER, root_store, verify_handshake_signatures};
+use super::{
+    PROVIDER,
+    verifier::{AnyServer, UnderRoots},
+};
 use crate::{
     pki::{self, Cert, Name, PrivateKey},
     telemetry::with_causes,
@@ -68,6 +65,21 @@ impl From<legacy::Error> for Error {
     }
 }
 
+impl Error {
+    /// Whether the server may have got the request.
+    pub fn may_have_arrived(&self) -> bool {
+        match self {
+            Self::Transport(cause) => !cause.downcast_ref().is_some_and(legacy::Error::is_connect),
+            other => matches!(other, Self::Timeout),
+        }
+    }
+
+    /// What went wrong in the handshake, if anything did.
+    pub fn of_tls(&self) -> Option<&rustls::Error> {
+        tls_cause(self)
+    }
+}
+
 fn tls_cause<'a>(error: &'a (dyn std::error::Error + 'static)) -> Option<&'a rustls::Error> {
     // An I/O error's `source` skips the error that it wraps.
     match error.downcast_ref::<std::io::Error>() {
@@ -81,15 +93,17 @@ pub struct Client(legacy::Client<HttpsConnector<HttpConnector>, Full<Bytes>>);
 
 impl Client {
     pub fn new(roots: &[Cert], identity: Option<(&[Cert], &PrivateKey)>) -> Result<Self, Error> {
-        Self::with(builder()?.with_root_certificates(root_store(roots)), identity)
+        Self::with(builder(UnderRoots::new(roots, false))?, identity)
+    }
+
+    /// Also accepts a server whose own certificate is one of `roots`.
+    pub fn pinning(roots: &[Cert], identity: Option<(&[Cert], &PrivateKey)>) -> Result<Self, Error> {
+        Self::with(builder(UnderRoots::new(roots, true))?, identity)
     }
 
     /// Does not verify the server, so use it only if the answer is checked by other means, or doesn't matter.
     pub fn unverified(identity: Option<(&[Cert], &PrivateKey)>) -> Result<Self, Error> {
-        Self::with(
-            builder()?.dangerous().with_custom_certificate_verifier(Arc::<AnyServer>::default()),
-            identity,
-        )
+        Self::with(builder(Arc::<AnyServer>::default())?, identity)
     }
 
     pub async fn send(&self, request: http::Result<Request<Vec<u8>>>) -> Result<Response<Bytes>, Error> {
@@ -126,7 +140,7 @@ pub async fn handshake(
     roots: &[Cert],
     name: &Name,
 ) -> Result<(), Error> {
-    let config = builder()?.with_root_certificates(root_store(roots)).with_no_client_auth();
+    let config = builder(UnderRoots::new(roots, false))?.with_no_client_auth();
     let name = ServerName::try_from(name.to_string()).map_err(|_| rustls::Error::UnsupportedNameType)?;
     let connect = TlsConnector::from(Arc::new(config)).connect(name, stream);
     let connected = tokio::time::timeout(DEADLINE, connect).await.map_err(|_| Error::Timeout)?;
@@ -140,8 +154,7 @@ pub async fn served_certificate(
     identity: (&[Cert], &PrivateKey),
 ) -> Result<CertificateDer<'static>, Error> {
     let server = Arc::<AnyServer>::default();
-    let config =
-        identified(builder()?.dangerous().with_custom_certificate_verifier(server.clone()), Some(identity))?;
+    let config = identified(builder(server.clone())?, Some(identity))?;
     // A proper close keeps an error out of the app's log.
     let visit = async { TlsConnector::from(Arc::new(config)).connect(name, stream).await?.shutdown().await };
     match (tokio::time::timeout(DEADLINE, visit).await, server.0.get()) {
@@ -159,26 +172,10 @@ fn identified(
     config.with_client_auth_cert(chain.iter().map(|cert| cert.der().clone()).collect(), key.der().clone_key())
 }
 
-fn builder() -> Result<ConfigBuilder<ClientConfig, WantsVerifier>, rustls::Error> {
-    ClientConfig::builder_with_provider(PROVIDER.clone()).with_safe_default_protocol_versions()
-}
-
-/// Accepts any server, and keeps the first certificate that it is shown.
-#[derive(Debug, Default)]
-struct AnyServer(OnceLock<CertificateDer<'static>>);
-
-impl ServerCertVerifier for AnyServer {
-    fn verify_server_cert(
-        &self,
-        leaf: &CertificateDer<'_>,
-        _: &[CertificateDer<'_>],
-        _: &ServerName<'_>,
-        _: &[u8],
-        _: UnixTime,
-    ) -> Result<ServerCertVerified, rustls::Error> {
-        self.0.get_or_init(|| leaf.clone().into_owned());
-        Ok(ServerCertVerified::assertion())
-    }
-
-    verify_handshake_signatures!();
+fn builder(
+    verifier: Arc<dyn ServerCertVerifier>,
+) -> Result<ConfigBuilder<ClientConfig, WantsClientCert>, rustls::Error> {
+    let builder =
+        ClientConfig::builder_with_provider(PROVIDER.clone()).with_safe_default_protocol_versions()?;
+    Ok(builder.dangerous().with_custom_certificate_verifier(verifier))
 }

@@ -7,6 +7,7 @@ mod connection;
 pub mod server;
 pub mod step;
 pub mod tls;
+mod verifier;
 
 use std::{
     sync::{Arc, LazyLock},

@@ -2,7 +2,6 @@
 
 use std::fmt;
 
-use jiff::Timestamp;
 use k8s_openapi::{ByteString, api::core::v1::Secret};
 use kube::{
     Api, Client, ResourceExt,
@@ -14,11 +13,12 @@ use serde_json::{Value, json};
 use super::step_ca;
 use crate::{
     ca::{
-        Ca, HeldKey, Source, Stored,
+        Ca, Material, Stored,
         notes::{Note, Notes},
+        supplied,
     },
     cluster::{self, Retry, Retryable},
-    pki::{self, BadLayout, Cert, Name, PrivateKey},
+    pki::{self, BadLayout, Cert},
     policy::field,
     wellknown::Installation,
 };
@@ -35,9 +35,7 @@ pub enum Error {
     StepCa(#[from] Box<step_ca::Error>),
     #[error("{secret} is damaged: {source}. Gatehouse won't overwrite it; restore it from a backup")]
     Damaged { secret: String, source: pki::Error },
-    #[error(
-        "{secret} is not a usable CA: {source}. It needs the chain in tls.crt, its key in tls.key and the root in ca.crt"
-    )]
+    #[error("{secret} is not a usable CA: {source}")]
     Unusable { secret: String, source: pki::Error },
     #[error("waiting for {secret}, which `ca.secretName` names, to be created")]
     NotSupplied { secret: String },
@@ -137,27 +135,15 @@ impl CaStore {
             .map_err(|source| Error::Damaged { secret: self.to_string(), source })
     }
 
-    /// Reads a user's own CA from a `kubernetes.io/tls` Secret. `authority` is the name by which pods reach the operator.
-    pub async fn load_supplied(&self, authority: &Name) -> Result<HeldKey> {
+    /// Reads the admin's own CA. `ca` is what signs now.
+    pub async fn load_supplied(&self, ca: Option<&Ca>) -> Result<Material> {
         let secret = &self.get().await?.ok_or_else(|| Error::NotSupplied { secret: self.to_string() })?;
-        let read = || -> Result<_, pki::Error> {
-            let bytes = |key| field(secret, key).unwrap_or_default();
-            let chain = Cert::all_from_pem(bytes("tls.crt")).map_err(|error| error.within("tls.crt"))?;
-            let key = PrivateKey::from_pem(bytes("tls.key")).map_err(|error| error.within("tls.key"))?;
-            let roots = match bytes("ca.crt") {
-                [] => chain.iter().filter(|cert| cert.is_signed_by(cert)).cloned().collect(),
-                pem => Cert::all_from_pem(pem).map_err(|error| error.within("ca.crt"))?,
-            };
-            HeldKey::checked(
-                Source::Supplied(self.name.clone()),
-                key,
-                chain,
-                roots,
-                authority,
-                Timestamp::now(),
-            )
-        };
-        read().map_err(|source| Error::Unusable { secret: self.to_string(), source })
+        supplied::read(&self.name, |key| field(secret, key).unwrap_or_default(), ca)
+            .map_err(|why| self.unusable(why))
+    }
+
+    pub fn unusable(&self, source: pki::Error) -> Error {
+        Error::Unusable { secret: self.to_string(), source }
     }
 
     /// What [`Note::InDoubt`] means, and the command that answers it.

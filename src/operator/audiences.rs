@@ -10,7 +10,6 @@ use crate::{
     cluster::{Result, consumers::Consumers, survey::Survey},
     controller::{registration::Registrar, trust_bundle::Publisher},
     live::discovery::LiveApis,
-    pki::Cert,
     rotation::Audience,
 };
 
@@ -25,9 +24,11 @@ pub struct Workloads {
 pub struct ApiServer(pub Option<Rc<Registrar>>);
 
 impl Audience for Workloads {
-    async fn awaited(&self, roots: &[Cert]) -> Result<Vec<Holdup>> {
+    async fn awaited(&self, ca: &Ca) -> Result<Vec<Holdup>> {
+        let roots = &ca.roots();
         let apis = self.apis.borrow().clone();
-        Ok([self.consumers.behind(&apis, roots).await?, self.bundles.awaited(roots)].concat())
+        Ok([self.consumers.behind(&apis, roots, &ca.signing_roots()).await?, self.bundles.awaited(roots)]
+            .concat())
     }
 
     async fn lasting_secret(&self, ca: &Ca) -> Result<Option<LastingSecret>> {
@@ -42,7 +43,8 @@ impl Audience for Workloads {
 impl Audience for ApiServer {
     /// We can't tell when configurations that are applied by hand get a new root, so the old one serves as
     /// long as it can.
-    async fn awaited(&self, roots: &[Cert]) -> Result<Vec<Holdup>> {
+    async fn awaited(&self, ca: &Ca) -> Result<Vec<Holdup>> {
+        let roots = &ca.roots();
         Ok(match &self.0 {
             Some(registrar) if registrar.has_published(roots).await? => Vec::new(),
             _ => vec![Holdup::WebhookConfigurations],

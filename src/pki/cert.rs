@@ -2,14 +2,20 @@
 
 use std::{fmt, time::Duration};
 
-use aws_lc_rs::signature::{RSA_PKCS1_2048_8192_SHA1_FOR_LEGACY_USE_ONLY, UnparsedPublicKey};
 use jiff::Timestamp;
 use rcgen::PublicKeyData;
 use rustls::pki_types::CertificateDer;
-use webpki::ALL_VERIFICATION_ALGS;
-use x509_parser::{certificate::X509Certificate, time::ASN1Time, x509::SubjectPublicKeyInfo};
+use x509_parser::{
+    certificate::X509Certificate,
+    extensions::ParsedExtension,
+    time::ASN1Time,
+    x509::{X509Name, X509Version},
+};
 
-use super::{Error, Name, PublicKey, Subject, pem_blocks, pem_encode, sha256_hex};
+use super::{
+    Error, Name, PublicKey, Subject, pem_blocks, pem_encode, sha256_hex,
+    signature::{self, is_signature},
+};
 
 /// Certificates start this long before they are issued, for peers whose clocks run behind.
 pub const BACKDATE: Duration = Duration::from_mins(1);
@@ -52,11 +58,13 @@ impl Usage {
 }
 
 impl Cert {
+    /// Drops what follows the certificate, such as OpenSSL's trust settings.
     pub fn from_der(der: CertificateDer<'static>) -> Result<Self, Error> {
-        let x509 = parse(&der)?;
+        let (rest, x509) = x509_parser::parse_x509_certificate(&der).map_err(|_| Error::NotACertificate)?;
         // "Never expires" is written as the last second of 9999, just past what a Timestamp holds.
         let time = |time: ASN1Time| Timestamp::from_second(time.timestamp()).unwrap_or(Timestamp::MAX);
         let (not_before, not_after) = (time(x509.validity.not_before), time(x509.validity.not_after));
+        let der = if rest.is_empty() { der } else { der[..der.len() - rest.len()].to_vec().into() };
         Ok(Self { der, not_before, not_after })
     }
 
@@ -84,6 +92,14 @@ impl Cert {
 
     pub fn bundle(certs: &[Self]) -> String {
         certs.iter().map(Self::to_pem).collect()
+    }
+
+    /// Each certificate once, in an order that does not depend on the one given.
+    pub fn sorted<'a>(certs: impl IntoIterator<Item = &'a Self>) -> Vec<Self> {
+        let mut certs: Vec<_> = certs.into_iter().cloned().collect();
+        certs.sort_by(|a, b| a.der.as_ref().cmp(&b.der));
+        certs.dedup();
+        certs
     }
 
     pub fn der(&self) -> &CertificateDer<'static> {
@@ -124,15 +140,83 @@ impl Cert {
         self.x509().is_ok_and(|x509| x509.is_ca())
     }
 
+    /// Whether it can be a CA. Version 1 has no way to say so, and clients take it for one if it is a root.
+    pub fn may_be_ca(&self) -> bool {
+        self.is_ca() || self.is_version_1() && self.is_self_signed()
+    }
+
+    pub(super) fn is_version_1(&self) -> bool {
+        self.x509().is_ok_and(|x509| x509.version() == X509Version::V1)
+    }
+
     pub fn is_signed_by(&self, issuer: &Self) -> bool {
-        self.x509().ok().zip(issuer.x509().ok()).is_some_and(|(child, issuer)| {
-            child.issuer().as_raw() == issuer.subject().as_raw()
-                && is_signature(
-                    &child.signature_value.data,
-                    child.tbs_certificate.as_ref(),
-                    issuer.public_key(),
-                )
+        self.names_as_issuer(issuer) && self.has_signature_of(issuer)
+    }
+
+    pub fn is_self_signed(&self) -> bool {
+        self.may_be_signed_by(self)
+    }
+
+    /// Where we can't check the signature, the key identifiers decide. No client checks a root's own signature, and any
+    /// other is then refused for what it is.
+    pub(super) fn may_be_signed_by(&self, issuer: &Self) -> bool {
+        let is_unchecked =
+            || !self.x509().is_ok_and(|it| signature::can_verify(&it)) || issuer.public_key().is_err();
+        self.names_as_issuer(issuer)
+            && (self.has_signature_of(issuer) || is_unchecked() && self.identifies(issuer))
+    }
+
+    /// Whether its authority key identifier fits `issuer`. OpenSSL takes no other, even one with the same name and key.
+    pub fn identifies(&self, issuer: &Self) -> bool {
+        self.both(issuer, |child, issuer| {
+            let mut pairs =
+                child.iter_extensions().flat_map(|a| issuer.iter_extensions().map(move |b| (a, b)));
+            pairs.all(|(ours, theirs)| {
+                let ParsedExtension::AuthorityKeyIdentifier(named) = ours.parsed_extension() else {
+                    return true;
+                };
+                named.authority_cert_serial.is_none_or(|serial| serial == issuer.raw_serial())
+                    && match (&named.key_identifier, theirs.parsed_extension()) {
+                        (Some(named), ParsedExtension::SubjectKeyIdentifier(key)) => named.0 == key.0,
+                        _ => true,
+                    }
+            })
         })
+    }
+
+    /// Whether both are for the same name and key, as a renewed or cross-signed copy is.
+    pub fn is_twin_of(&self, other: &Self) -> bool {
+        self.both(other, |a, b| {
+            a.subject().as_raw() == b.subject().as_raw() && a.public_key().raw == b.public_key().raw
+        })
+    }
+
+    pub(super) fn names_as_issuer(&self, issuer: &Self) -> bool {
+        self.both(issuer, |child, issuer| child.issuer().as_raw() == issuer.subject().as_raw())
+    }
+
+    pub(super) fn has_signature_of(&self, issuer: &Self) -> bool {
+        self.both(issuer, |child, issuer| {
+            is_signature(&child.signature_value.data, child.tbs_certificate.as_ref(), issuer.public_key())
+        })
+    }
+
+    fn both(
+        &self,
+        other: &Self,
+        test: impl FnOnce(&X509Certificate<'_>, &X509Certificate<'_>) -> bool,
+    ) -> bool {
+        self.x509().ok().zip(other.x509().ok()).is_some_and(|(a, b)| test(&a, &b))
+    }
+
+    /// What a message calls it.
+    pub fn name(&self) -> String {
+        let name = self.x509().ok().and_then(|x509| short_name(x509.subject()));
+        name.unwrap_or_else(|| format!("SHA-256 {:.16}", self.fingerprint()))
+    }
+
+    pub(super) fn issuer_name(&self) -> String {
+        self.x509().ok().and_then(|x509| short_name(x509.issuer())).unwrap_or_default()
     }
 
     pub fn public_key(&self) -> Result<PublicKey, Error> {
@@ -177,21 +261,15 @@ impl Cert {
     }
 
     pub(super) fn x509(&self) -> Result<X509Certificate<'_>, Error> {
-        parse(&self.der)
+        x509_parser::parse_x509_certificate(&self.der)
+            .map(|(_, x509)| x509)
+            .map_err(|_| Error::NotACertificate)
     }
 }
 
-fn parse(der: &[u8]) -> Result<X509Certificate<'_>, Error> {
-    x509_parser::parse_x509_certificate(der).map(|(_, x509)| x509).map_err(|_| Error::NotACertificate)
-}
-
-/// Accepts any algorithm that a TLS peer does, and also SHA-1 with RSA, which many old roots are self-signed with.
-pub(super) fn is_signature(signature: &[u8], message: &[u8], signer: &SubjectPublicKeyInfo<'_>) -> bool {
-    let key = &signer.subject_public_key.data;
-    ALL_VERIFICATION_ALGS.iter().any(|algorithm| algorithm.verify_signature(key, message, signature).is_ok())
-        || UnparsedPublicKey::new(&RSA_PKCS1_2048_8192_SHA1_FOR_LEGACY_USE_ONLY, key)
-            .verify(message, signature)
-            .is_ok()
+fn short_name(name: &X509Name<'_>) -> Option<String> {
+    let common_name = name.iter_common_name().find_map(|it| it.as_str().ok());
+    Some(common_name.map_or_else(|| name.to_string(), String::from)).filter(|name| !name.is_empty())
 }
 
 impl PodRef {

@@ -24,7 +24,6 @@ enum Subtree {
     Ip(IpNet),
     Uri(String),
     Email(String),
-    Directory,
 }
 
 impl NameConstraints {
@@ -43,19 +42,17 @@ impl NameConstraints {
         Self(cas.into_iter().filter_map(read).collect())
     }
 
-    pub(super) fn has_directory_names(&self) -> bool {
-        let mut all = self.0.iter().flat_map(|ca| ca.permitted.iter().chain(&ca.excluded));
-        all.any(|subtree| matches!(subtree, Subtree::Directory))
+    /// A name that can't be read does not pass, since another parser may see an excluded one in it.
+    pub(super) fn permit_names_of(&self, cert: &Cert) -> bool {
+        let passes = |san| Name::from_x509(san).is_ok_and(|name| self.check(&name).is_ok());
+        let Ok(x509) = cert.x509() else { return false };
+        let sans = x509.subject_alternative_name().map(|sans| sans.map(|it| &it.value.general_names));
+        self.0.is_empty() || sans.is_ok_and(|sans| sans.into_iter().flatten().all(passes))
     }
 
     pub fn check(&self, name: &Name) -> Result<(), OutsideConstraints> {
         for CaConstraints { permitted, excluded } in &self.0 {
-            // A wildcard stands for names that it does not spell out.
-            let overlaps = |subtree: &&Subtree| {
-                subtree.contains(name) == Some(true)
-                    || matches!(subtree, Subtree::Dns(dns) if name.covers(&Name::Dns(dns.clone())))
-            };
-            if let Some(subtree) = excluded.iter().find(overlaps) {
+            if let Some(subtree) = excluded.iter().find(|subtree| subtree.excludes(name)) {
                 return Err(OutsideConstraints::Excluded {
                     name: name.clone(),
                     excluded: subtree.to_string(),
@@ -89,13 +86,26 @@ impl Subtree {
             GeneralName::DNSName(domain) => Self::Dns(domain.to_ascii_lowercase()),
             GeneralName::URI(host) => Self::Uri(host.to_ascii_lowercase()),
             GeneralName::RFC822Name(host) => Self::Email(host.to_ascii_lowercase()),
-            GeneralName::DirectoryName(_) => Self::Directory,
             GeneralName::IPAddress(bytes) => {
                 let (network, mask) = bytes.split_at(bytes.len() / 2);
                 Self::Ip(IpNet::with_netmask(address(network)?, address(mask)?).ok()?)
             }
             _ => return None,
         })
+    }
+
+    /// Where clients differ, the one that excludes more decides.
+    fn excludes(&self, name: &Name) -> bool {
+        let is_also_meant = match (self, name) {
+            // A wildcard stands for names that it does not spell out.
+            (Self::Dns(domain), _) => name.covers(&Name::Dns(domain.clone())),
+            // Go takes a host to mean its subdomains too.
+            (Self::Uri(domain), Name::Uri(_)) | (Self::Email(domain), Name::Email(_)) => {
+                name.host().is_some_and(|host| host.to_string().ends_with(&format!(".{domain}")))
+            }
+            _ => false,
+        };
+        is_also_meant || self.contains(name) == Some(true)
     }
 
     /// Returns `None` if `name` is of a different type than the subtree.
@@ -124,7 +134,6 @@ impl fmt::Display for Subtree {
         match self {
             Self::Dns(text) | Self::Uri(text) | Self::Email(text) => write!(f, "`{text}`"),
             Self::Ip(network) => write!(f, "`{network}`"),
-            Self::Directory => f.write_str("a directory name"),
         }
     }
 }
@@ -139,11 +148,11 @@ mod tests {
         let constraints = NameConstraints(vec![
             CaConstraints {
                 permitted: vec![dns("svc"), dns(".example.com"), Subtree::Uri("cluster.local".into())],
-                excluded: vec![dns("db.billing.svc")],
+                excluded: vec![dns("db.billing.svc"), Subtree::Uri("example.com".into())],
             },
             CaConstraints {
                 permitted: vec![Subtree::Ip("10.0.0.0/8".parse().unwrap())],
-                excluded: vec![Subtree::Email(".org".into())],
+                excluded: vec![Subtree::Email(".org".into()), Subtree::Email("example.net".into())],
             },
         ]);
         for (name, refusal) in [
@@ -158,6 +167,8 @@ mod tests {
             ("::1", "permit only `10.0.0.0/8`"),
             ("spiffe://cluster.local/ns/shop/sa/web", ""),
             ("spiffe://a.cluster.local/web", "permit only `cluster.local`"),
+            ("spiffe://a.example.com/web", "exclude `example.com`"),
+            ("a@mail.example.net", "exclude `example.net`"),
             ("a@example.com", ""),
             ("a@example.org", "exclude `.org`"),
         ] {

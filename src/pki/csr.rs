@@ -11,9 +11,9 @@ use x509_parser::{
 
 use super::{
     Error, InvalidName, Name, PrivateKey, PublicKey, Subject,
-    cert::is_signature,
     error::{BadRequest, Weakness},
     pem_blocks, pem_encode, sha256_hex,
+    signature::is_signature,
 };
 
 /// A request whose key is strong and whose signature holds.

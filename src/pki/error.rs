@@ -4,14 +4,14 @@ use std::fmt::Display;
 
 use jiff::Timestamp;
 
-use super::{InvalidName, Name};
+use super::{Finding, InvalidName, Name};
 use crate::text::quote;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
     #[error("{place}: {source}")]
     Within { place: String, source: Box<Self> },
-    #[error("a PEM block is malformed")]
+    #[error("a PEM block is cut off or malformed")]
     MalformedPem,
     #[error("no PEM block `{0}` found")]
     NoPemBlock(&'static str),
@@ -70,35 +70,21 @@ pub enum BadRequest {
 pub enum BadCa {
     #[error("there is no CA certificate")]
     Empty,
-    #[error("the key does not belong to the first certificate")]
+    #[error("the key does not belong to any of the certificates")]
     WrongKey,
     #[error(
         "none of the certificates is for the key of the request; run `gatehouse ca request` again, and have that CSR signed"
     )]
     NotRequested,
-    #[error("the certificate that signed `{0}` is missing; the chain must go up to a self-signed root")]
-    Incomplete(String),
+    #[error(transparent)]
+    Flawed(#[from] Finding),
     #[error("each certificate must be followed by the one that signed it")]
     Order,
     #[error("the chain does not lead to any of the root certificates")]
     NoRoot,
-    #[error("the certificate `{0}` is not a CA: it lacks `basicConstraints = CA:TRUE`")]
-    NotACa(String),
-    #[error("the certificate `{0}` may not sign certificates: its key usage lacks `keyCertSign`")]
-    KeyUsage(String),
-    #[error("the certificate `{0}` has a `pathlen` that allows no further CA below it")]
-    PathLength(String),
-    #[error(
-        "the certificate `{0}` has an extended key usage that lacks `serverAuth` or `clientAuth`, and pods need both"
-    )]
-    ExtendedKeyUsage(String),
-    #[error(
-        "its name constraints cover directory names, which the agent's TLS library rejects; use a CA without those"
-    )]
-    DirectoryConstraint,
     #[error("no pod could reach the operator: {0}")]
     ExcludesAuthority(#[source] Box<OutsideConstraints>),
-    #[error("a trial certificate from it does not verify: {0}")]
+    #[error("a trial certificate from it does not verify with rustls, the agent's TLS library: {}", explain(.0))]
     Trial(#[source] Box<webpki::Error>),
     #[error("the CA expired at {0}")]
     Expired(Timestamp),
@@ -135,5 +121,15 @@ impl Error {
     /// Says which file or Secret key held the material.
     pub fn within(self, place: impl Display) -> Self {
         Self::Within { place: place.to_string(), source: Box::new(self) }
+    }
+}
+
+/// The causes that have a fix are found before the trial, so these are rare.
+fn explain(error: &webpki::Error) -> String {
+    match error {
+        webpki::Error::NameConstraintViolation => {
+            "a CA in the chain has a name outside the constraints of one above it; issue it again without that name".into()
+        }
+        _ => format!("it can't read a certificate in the chain (its code is {error}); `openssl verify -x509_strict` may say why"),
     }
 }

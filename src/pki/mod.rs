@@ -1,20 +1,27 @@
 //! Keys, certificates and the CAs that sign them. Time is always passed in.
 
 mod cert;
-pub mod chain;
 mod constraints;
 mod csr;
+mod defect;
 mod error;
+mod file;
+mod flaw;
 mod key;
 mod leaf_signer;
 mod name;
+pub mod path;
+mod signature;
 mod signer;
 mod verify;
 
 pub use cert::{BACKDATE, Cert, PodRef, Usage};
 pub use constraints::NameConstraints;
 pub use csr::Csr;
+pub use defect::Defect;
 pub use error::{BadCa, BadLayout, Error, OutsideConstraints};
+pub use file::CertFile;
+pub use flaw::{Finding, Flaw};
 pub use key::{KeyType, PrivateKey, PublicKey};
 pub use name::{InvalidName, MAX_COMMON_NAME, MAX_SANS, Name, NotAnSvid, Subject};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error as _};

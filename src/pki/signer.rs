@@ -15,7 +15,7 @@ use super::{
     Subject, Usage, cert::BACKDATE, leaf_signer::LeafSigner, verify_chain,
 };
 
-/// A CA that is known to make certificates that verify against `roots`.
+/// A key with a chain that leads to the first of `roots`.
 #[derive(Debug)]
 pub struct SigningCa {
     leaf_signer: LeafSigner,
@@ -42,7 +42,7 @@ pub struct CertificateSpec {
 }
 
 impl SigningCa {
-    /// Checks what rcgen does not: the CA flags, the key and the path to a root.
+    /// Checks only that the parts belong together, so that whatever a release has stored still opens.
     pub fn new(key: PrivateKey, chain: Vec<Cert>, mut roots: Vec<Cert>) -> Result<Self, Error> {
         let (Some(issuing), Some(top)) = (chain.first(), chain.last()) else {
             return Err(BadCa::Empty.into());
@@ -56,10 +56,6 @@ impl SigningCa {
         let anchor = roots.iter().position(|root| root == top || top.is_signed_by(root));
         roots.swap(0, anchor.ok_or(BadCa::NoRoot)?);
         let above = roots.first().filter(|root| *root != top);
-        for (depth, cert) in (0..).zip(chain.iter().chain(above)) {
-            check_may_sign(cert, depth)?;
-        }
-
         let constraints = NameConstraints::of(chain.iter().chain(above));
         Ok(Self { leaf_signer: LeafSigner::new(issuing, key)?, constraints, chain, roots })
     }
@@ -67,9 +63,6 @@ impl SigningCa {
     /// Signs a trial certificate for `authority`, the name by which pods reach us, and verifies it as both
     /// ends of a connection will.
     pub fn self_test(&self, authority: &Name, now: Timestamp) -> Result<(), Error> {
-        if self.constraints.has_directory_names() {
-            return Err(BadCa::DirectoryConstraint.into());
-        }
         self.constraints.check(authority).map_err(|why| BadCa::ExcludesAuthority(why.into()))?;
         let subject = Subject { common_name: authority.to_string(), sans: vec![authority.clone()] };
         let spec = CertificateSpec { subject, lifetime: BACKDATE, usage: Usage::Both, pod: None };
@@ -80,10 +73,6 @@ impl SigningCa {
 
     pub fn constraints(&self) -> &NameConstraints {
         &self.constraints
-    }
-
-    pub fn roots(&self) -> &[Cert] {
-        &self.roots
     }
 
     /// The earliest expiry among the certificates on the path to the root.
@@ -148,32 +137,6 @@ impl CaKeyPair {
         }?;
         Ok(Self { cert: Cert::from_der(cert.into())?, key })
     }
-}
-
-/// `depth` is the number of CAs between `cert` and a leaf.
-fn check_may_sign(cert: &Cert, depth: u32) -> Result<(), Error> {
-    let x509 = cert.x509()?;
-    let constraints = x509.basic_constraints().ok().flatten().map(|extension| extension.value);
-    let fault = if !x509.is_ca() {
-        BadCa::NotACa
-    } else if x509.key_usage().ok().flatten().is_some_and(|usage| !usage.value.key_cert_sign()) {
-        BadCa::KeyUsage
-    } else if x509
-        .extended_key_usage()
-        .ok()
-        .flatten()
-        .is_some_and(|usage| !(usage.value.any || usage.value.server_auth && usage.value.client_auth))
-    {
-        BadCa::ExtendedKeyUsage
-    } else if constraints
-        .and_then(|constraints| constraints.path_len_constraint)
-        .is_some_and(|max| max < depth)
-    {
-        BadCa::PathLength
-    } else {
-        return Ok(());
-    };
-    Err(fault(x509.subject().to_string()).into())
 }
 
 fn params(
@@ -262,7 +225,5 @@ mod tests {
         assert!(refusal(&other, &[&intermediate], &root).contains("key does not belong"));
         assert!(refusal(&intermediate, &[&intermediate], &other_root).contains("does not lead to"));
         assert!(refusal(&intermediate, &[&intermediate, &other], &root).contains("followed by"));
-        let third = CaKeyPair::new_ca("third", Some(&intermediate), HOUR, NOW).unwrap();
-        assert!(refusal(&third, &[&third, &intermediate], &root).contains("pathlen"));
     }
 }

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use rustls::pki_types::UnixTime;
 use webpki::{EndEntityCert, KeyUsage};
 
-use super::{Cert, NameConstraints, Usage};
+use super::{Cert, Flaw, NameConstraints, Usage, flaw::flaws};
 
 /// webpki builds no longer path than this. With more intermediates, a crafted chain could keep it busy for a second.
 pub const MAX_INTERMEDIATES: usize = 6;
@@ -44,6 +44,12 @@ pub fn verify_chain<'a>(
             Err(webpki::Error::NameConstraintViolation) if is_within_constraints(chain, root) => {
                 return Ok(root);
             }
+            // webpki knows no critical extension about policies. The issuing CA stands in as its root, which may have any.
+            Err(webpki::Error::UnsupportedCriticalExtension) if chain.len() > 1 => {
+                if leads_to(chain, root, now) {
+                    return verify_chain(&chain[..1], &chain[1..2], usage, now).map(|_| root);
+                }
+            }
             Err(webpki::Error::UnknownIssuer) => {}
             Err(error) => failure = error,
         }
@@ -51,8 +57,23 @@ pub fn verify_chain<'a>(
     Err(failure)
 }
 
+/// Checks everything above the leaf, which must be in order.
+fn leads_to(chain: &[Cert], root: &Cert, now: Timestamp) -> bool {
+    let parents = chain.iter().skip(2).chain([root]);
+    let mut links = (0..).zip(chain.iter().skip(1).zip(parents));
+    chain.len() <= MAX_INTERMEDIATES + 1
+        && links.all(|(depth, (ca, parent))| {
+            ca.is_signed_by(parent) && flaws(ca, depth, false, now).iter().all(Flaw::is_minor)
+        })
+        && is_within_constraints(chain, root)
+}
+
 fn is_within_constraints(chain: &[Cert], root: &Cert) -> bool {
-    let Some((leaf, intermediates)) = chain.split_first() else { return false };
-    let constraints = NameConstraints::of(intermediates.iter().chain([root]));
-    leaf.subject().sans.iter().all(|name| constraints.check(name).is_ok())
+    let above = |index: usize| chain.iter().skip(index + 1).chain([root]);
+    let has_unchecked = |ca| flaws(ca, 0, true, ca.not_before).contains(&Flaw::DirectoryConstraint);
+    !above(0).any(has_unchecked)
+        && chain
+            .iter()
+            .enumerate()
+            .all(|(index, cert)| NameConstraints::of(above(index)).permit_names_of(cert))
 }

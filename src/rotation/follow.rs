@@ -36,7 +36,7 @@ impl Keeper {
         } else {
             None
         };
-        Ok(Sender::new(Issuer::new(stored, step_ca, &additional.all())?.into()))
+        Ok(Sender::new(Issuer::new(stored, step_ca, additional.all())?.into()))
     }
 
     /// Whatever happens to the Secret, the replica keeps the last CA that was valid.
@@ -54,7 +54,7 @@ impl Keeper {
             }
             let stored = stored.unwrap_or_else(|| last.stored.clone());
             let is_reconnected = self.connect(&stored.ca.signer, &mut connection).await;
-            match Issuer::new(stored, connection.step_ca.clone(), &additional.all()) {
+            match Issuer::new(stored, connection.step_ca.clone(), additional.all()) {
                 Ok(issuer) => {
                     // Each wake-up makes the reconcilers go over all their objects, and a new note is no reason for that.
                     let is_new = issuer.stored.ca != last.stored.ca

@@ -21,7 +21,6 @@ use crate::{
     cluster::{self, Retry, Retryable, api::backoff::Backoff, survey::Survey},
     config::duration,
     issuer::{Issuer, LiveIssuer, store::Result},
-    pki::Cert,
     telemetry::metrics::Counts,
     text::message,
 };
@@ -33,8 +32,8 @@ const PROGRESS_CHECK: Duration = Duration::from_secs(4);
 
 /// Everyone who must trust the CA.
 pub trait Audience {
-    /// Returns the objects that don't have these roots yet, and must.
-    async fn awaited(&self, roots: &[Cert]) -> cluster::Result<Vec<Holdup>>;
+    /// Returns the objects that don't have its roots yet, and must.
+    async fn awaited(&self, ca: &Ca) -> cluster::Result<Vec<Holdup>>;
 
     async fn lasting_secret(&self, ca: &Ca) -> cluster::Result<Option<LastingSecret>>;
 
@@ -69,9 +68,16 @@ impl Keeper {
     ) -> Infallible {
         let (mut backoff, mut findings, mut holdups) =
             (Backoff::default(), Findings::default(), Counts::rotation_holdups());
+        let mut reported = Vec::new();
         loop {
             let seen = issuer.borrow().clone();
             let Stored { ca, notes, .. } = &seen.stored;
+            for warning in ca.newest().warnings() {
+                if !reported.contains(&warning) {
+                    self.events.warning("CAFlawed", &warning).await;
+                    reported.push(warning);
+                }
+            }
             let outcome =
                 self.advance(&seen, audience, offer, surveyed.evidence(&seen.stored), &mut findings).await;
             let stalled = outcome.as_ref().err().filter(|error| error.retry() != Retry::AtOnce).map(message);
@@ -172,7 +178,7 @@ impl Keeper {
         let (since, ca) = (std::mem::take(findings).unable_since, &issuer.stored.ca);
         match &ca.next {
             Some(Next { switch_at: None, .. }) => {
-                findings.awaited = audience.awaited(&ca.roots()).await?;
+                findings.awaited = audience.awaited(ca).await?;
                 facts.is_published = findings.awaited.is_empty();
             }
             Some(next) if !issuer.can_sign().await => {

@@ -8,15 +8,16 @@ use tracing::info;
 use super::Keeper;
 use crate::{
     ca::{
-        CaSigner, Stored,
+        Ca, CaSigner, HeldKey, Source, Stored,
         recovery::{self, Configured, Verdict},
         rotation::Step,
     },
     cluster::bundle::{self, Bundle},
+    config::IssuerConfig,
     https::{client::Client, step::StepClient},
     issuer::{
-        step_ca::StepCa,
-        store::{Error, Result},
+        step_ca::{self, StepCa},
+        store::{CaStore, Error, Result},
     },
     pki::Cert,
 };
@@ -33,7 +34,7 @@ impl Keeper {
             Err(error) if error.is_damage() && schedule.is_serving => None,
             found => found?,
         };
-        let configured = match self.read_signer().await {
+        let configured = match self.read_signer(found.as_ref().map(|it| &it.ca)).await {
             // The leader reports it.
             Err(error)
                 if !matches!(error, Error::Api(_))
@@ -70,6 +71,35 @@ impl Keeper {
             _ => {}
         }
         Ok(after)
+    }
+
+    /// Reads the signer from a Secret or from files. `None` for a source whose signer is not read that way.
+    async fn read_signer(&self, ca: Option<&Ca>) -> Result<Option<CaSigner>> {
+        Ok(match &self.config {
+            IssuerConfig::BuiltIn | IssuerConfig::Vault(_) | IssuerConfig::Imported => None,
+            IssuerConfig::Supplied { secret_name } => {
+                Some(CaSigner::Key(self.read_supplied(&self.supplied(secret_name), ca).await?))
+            }
+            IssuerConfig::StepCa(config) => {
+                Some(CaSigner::StepCa(step_ca::read_access(config).map_err(Box::new)?))
+            }
+        })
+    }
+
+    async fn read_supplied(&self, store: &CaStore, ca: Option<&Ca>) -> Result<HeldKey> {
+        let (material, mut in_use) = (store.load_supplied(ca).await?, ca.map(Ca::in_use).unwrap_or_default());
+        let held = self.assemble(store, &material, &in_use);
+        let is_stored = ca.is_some_and(|ca| ca.newest().source().is_some_and(|it| it != Source::BuiltIn));
+        if is_stored || held.as_ref().is_ok_and(|held| held.warnings.is_empty()) {
+            return held;
+        }
+        // Release 6d79b97 did not store the admin's CA, so only its replicas can show that this one is in use.
+        in_use.roots.extend(self.published().await?);
+        if let Some(served) = self.served(&material.listed).await {
+            in_use.roots.extend(served);
+            in_use.intermediates.extend(material.certs.clone());
+        }
+        self.assemble(store, &material, &in_use)
     }
 
     async fn create(&self) -> Result<Stored> {

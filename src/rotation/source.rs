@@ -3,19 +3,21 @@
 use std::{cell::RefCell, convert::Infallible, pin::pin, time::Duration};
 
 use futures::StreamExt;
+use jiff::Timestamp;
 use tokio::time::{sleep, timeout};
 use tracing::warn;
 
 use super::Keeper;
 use crate::{
-    ca::{CaSigner, Offer},
+    ca::{CaSigner, HeldKey, Material, Offer},
     cluster::api::watch,
-    config::IssuerConfig,
+    config::{IssuerConfig, StepCaConfig},
     issuer::{
         LiveIssuer,
         step_ca::{self, StepCa},
         store::{CaStore, Error, Result},
     },
+    pki::path::InUse,
     text::message,
 };
 
@@ -24,19 +26,6 @@ const SECRET_CHECK: Duration = Duration::from_mins(5);
 const FILE_CHECK: Duration = Duration::from_secs(3);
 
 impl Keeper {
-    /// Reads the signer from a Secret or from files. `None` for a source whose signer is not read that way.
-    pub(super) async fn read_signer(&self) -> Result<Option<CaSigner>> {
-        Ok(match &self.config {
-            IssuerConfig::BuiltIn | IssuerConfig::Vault(_) | IssuerConfig::Imported => None,
-            IssuerConfig::Supplied { secret_name } => {
-                Some(CaSigner::Key(self.supplied(secret_name).load_supplied(&self.authority.host).await?))
-            }
-            IssuerConfig::StepCa(config) => {
-                Some(CaSigner::StepCa(step_ca::read_access(config).map_err(Box::new)?))
-            }
-        })
-    }
-
     pub(super) async fn ask_source(&self, issuer: &LiveIssuer, offer: &RefCell<Offer>) -> Infallible {
         match &self.config {
             IssuerConfig::BuiltIn | IssuerConfig::Imported => {
@@ -44,23 +33,31 @@ impl Keeper {
                 std::future::pending().await
             }
             IssuerConfig::Supplied { secret_name } => {
-                self.follow_secret(&self.supplied(secret_name), offer).await
+                self.follow_secret(&self.supplied(secret_name), issuer, offer).await
             }
             IssuerConfig::Vault(config) => self.follow_vault(config, issuer, offer).await,
-            IssuerConfig::StepCa(_) => {
+            IssuerConfig::StepCa(config) => {
                 let mut connection = None;
                 loop {
-                    offer.replace(self.try_step_ca(issuer, &mut connection).await);
+                    offer.replace(self.try_step_ca(config, issuer, &mut connection).await);
                     sleep(FILE_CHECK).await;
                 }
             }
         }
     }
 
-    async fn follow_secret(&self, store: &CaStore, offer: &RefCell<Offer>) -> Infallible {
+    async fn follow_secret(
+        &self,
+        store: &CaStore,
+        issuer: &LiveIssuer,
+        offer: &RefCell<Offer>,
+    ) -> Infallible {
         let mut changes = pin!(watch::changes(store.api.clone(), &store.name));
         loop {
-            offer.replace(match store.load_supplied(&self.authority.host).await {
+            let ca = issuer.borrow().stored.ca.clone();
+            let held =
+                store.load_supplied(Some(&ca)).await.and_then(|it| self.assemble(store, &it, &ca.in_use()));
+            offer.replace(match held {
                 Ok(held) => Offer::Signer(CaSigner::Key(held)),
                 Err(Error::Api(error)) => {
                     warn!("can't read {store}: {error}");
@@ -83,19 +80,26 @@ impl Keeper {
     }
 
     /// A step-ca that does not sign yet has to answer, for as long as it waits to take over.
-    async fn try_step_ca(&self, issuer: &LiveIssuer, connection: &mut Option<StepCa>) -> Offer {
-        let signer = match self.read_signer().await {
-            Ok(signer) => signer,
+    async fn try_step_ca(
+        &self,
+        config: &StepCaConfig,
+        issuer: &LiveIssuer,
+        connection: &mut Option<StepCa>,
+    ) -> Offer {
+        let access = match step_ca::read_access(config) {
+            Ok(access) => access,
             Err(error) => return self.failed("StepCAUnavailable", &error.to_string()).await,
         };
-        let current = issuer.borrow().clone();
-        if let Some(new @ CaSigner::StepCa(access)) = &signer
-            && *new != current.stored.ca.signer
-            && let Err(error) = StepCa::reconnect(connection, access).await
-        {
+        let signer = CaSigner::StepCa(access.clone());
+        let is_new = signer != issuer.borrow().stored.ca.signer;
+        if is_new && let Err(error) = StepCa::reconnect(connection, &access).await {
             return self.failed("StepCAUnavailable", &error.to_string()).await;
         }
-        signer.map_or(Offer::NothingNew, Offer::Signer)
+        Offer::Signer(signer)
+    }
+
+    pub(super) fn assemble(&self, store: &CaStore, material: &Material, in_use: &InUse) -> Result<HeldKey> {
+        material.assemble(in_use, &self.authority.host, Timestamp::now()).map_err(|why| store.unusable(why))
     }
 
     pub(super) async fn failed(&self, reason: &str, why: &str) -> Offer {
@@ -103,7 +107,7 @@ impl Keeper {
         Offer::Failed(message(&why))
     }
 
-    fn supplied(&self, name: &str) -> CaStore {
+    pub(super) fn supplied(&self, name: &str) -> CaStore {
         CaStore::new(&self.client, &self.store.namespace, name.into())
     }
 }

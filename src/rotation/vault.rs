@@ -1,5 +1,5 @@
 //! Keeps an intermediate from Vault. It asks for another when this one is getting old, is withdrawn, or is no longer under
-//! Vault's default issuer.
+//! Vault's issuer.
 
 use std::{
     cell::RefCell,
@@ -9,6 +9,7 @@ use std::{
 
 use jiff::Timestamp;
 use tokio::time::sleep;
+use tracing::debug;
 
 use super::Keeper;
 use crate::{
@@ -17,27 +18,50 @@ use crate::{
     config::{VaultConfig, duration},
     issuer::{
         LiveIssuer,
-        vault::{self, Vault},
+        vault::{self, Vault, VaultIssuer},
     },
     pki::{BACKDATE, Cert},
     telemetry::metrics::{self, Counts},
     text::message,
 };
 
-/// A check takes two reads, and no login.
+/// A check takes a few reads, and no login.
 const CHECK_INTERVAL: Duration = Duration::from_secs(30);
 const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 const TICK: Duration = Duration::from_millis(250);
+/// The pause after an attempt that has left a useless certificate in Vault. It doubles each time.
+const FIRST_PAUSE: Duration = Duration::from_mins(10);
+const LONGEST_PAUSE: Duration = Duration::from_hours(2);
 
-/// What is known of Vault's default issuer.
+/// What the leader has found out about Vault.
 #[derive(Default)]
-struct DefaultIssuer {
-    /// One that the newest intermediate is not under.
-    unused: Option<Cert>,
-    /// The last one that has been asked. Vault keeps every intermediate for good, so none is asked twice.
-    asked: Option<Cert>,
-    /// Why its intermediate could not be used.
-    fault: Option<String>,
+struct Known {
+    issuer: Option<VaultIssuer>,
+    /// Whether that issuer has yet to be asked, because the newest intermediate is not under it.
+    is_new: bool,
+    /// The last issuer that has given an intermediate.
+    asked: Option<VaultIssuer>,
+    pause: Option<Pause>,
+}
+
+struct Pause {
+    since: Instant,
+    length: Duration,
+    why: String,
+    /// The issuer, and the last intermediate that was withdrawn. A change in either ends the pause.
+    during: (Option<VaultIssuer>, Option<Cert>),
+}
+
+impl Known {
+    fn situation(&self, stored: &Stored) -> (Option<VaultIssuer>, Option<Cert>) {
+        (self.issuer.clone(), stored.withdrawn.first().map(|it| it.cert.clone()))
+    }
+
+    fn paused(&self, stored: &Stored) -> Option<&str> {
+        let holds =
+            |pause: &&Pause| pause.since.elapsed() < pause.length && pause.during == self.situation(stored);
+        self.pause.as_ref().filter(holds).map(|pause| pause.why.as_str())
+    }
 }
 
 impl Keeper {
@@ -48,7 +72,7 @@ impl Keeper {
         offer: &RefCell<Offer>,
     ) -> Infallible {
         let (mut backoff, mut problems) = (Backoff::default(), Counts::vault_problems());
-        let (mut default, mut check_at) = (DefaultIssuer::default(), Instant::now());
+        let (mut known, mut check_at, mut try_at) = (Known::default(), Instant::now(), Instant::now());
         loop {
             let seen = issuer.borrow().clone();
             let (stored, source) = (&seen.stored, &self.schedule.wanted.source);
@@ -56,7 +80,7 @@ impl Keeper {
                 ca::needs_intermediate(signer, source, Timestamp::now()) || stored.is_withdrawn(signer)
             };
             let (newest, last) = (ca::in_care_of(&self.schedule, stored), offer.borrow().clone());
-            let is_wanted = newest.is_some_and(|it| is_due(it) || default.unused.is_some());
+            let is_wanted = newest.is_some_and(|it| is_due(it) || known.is_new);
             problems.set([
                 ("unavailable", matches!(last, Offer::Failed(_)).into()),
                 ("revoked", stored.has_revoked_signer().into()),
@@ -67,19 +91,24 @@ impl Keeper {
                 Offer::Signer(signer) if newest.is_some_and(|it| *it != signer) && !is_due(&signer) => {}
                 Offer::Revoked(cert) if !stored.is_revoked(&cert) => {}
                 _ if Instant::now() >= check_at => {
-                    let checked = self.check_vault(config, stored, &mut default).await;
+                    let checked = self.check_vault(config, stored, &mut known).await;
+                    debug!(is_ok = checked.is_ok(), "checked Vault");
                     check_at = Instant::now() + if checked.is_ok() { CHECK_INTERVAL } else { RETRY_INTERVAL };
                     offer.replace(match checked {
                         Ok(Some(revoked)) => Offer::Revoked(revoked),
                         // The next request has its own outcome.
                         _ if is_wanted => continue,
-                        Ok(None) => default.fault.clone().map_or(Offer::NothingNew, Offer::Failed),
+                        Ok(None) => Offer::NothingNew,
                         Err(error) => self.failed("VaultFailed", &error.to_string()).await,
                     });
                 }
+                _ if is_wanted && let Some(why) = known.paused(stored) => {
+                    offer.replace(Offer::Failed(why.into()));
+                }
+                _ if is_wanted && Instant::now() < try_at => {}
                 _ if is_wanted => {
-                    offer.replace(self.try_vault(config, &mut default).await);
-                    backoff.wait().await;
+                    offer.replace(self.try_vault(config, stored, &mut known).await);
+                    try_at = Instant::now() + backoff.next_delay();
                 }
                 Offer::Failed(_) => {}
                 _ => {
@@ -93,12 +122,8 @@ impl Keeper {
 
     /// The signer and the next one, as far as they are from this Vault.
     fn own_keys<'a>(&self, Stored { ca, .. }: &'a Stored) -> impl Iterator<Item = &'a HeldKey> {
-        [&ca.signer].into_iter().chain(ca.next.as_ref().map(|next| &next.signer)).filter_map(|signer| {
-            match signer {
-                CaSigner::Key(held) if held.source == self.schedule.wanted.source => Some(held),
-                _ => None,
-            }
-        })
+        let signers = [&ca.signer].into_iter().chain(ca.next.as_ref().map(|next| &next.signer));
+        signers.filter_map(CaSigner::held).filter(|held| held.source == self.schedule.wanted.source)
     }
 
     /// Returns an intermediate that is newly found to be revoked.
@@ -106,10 +131,13 @@ impl Keeper {
         &self,
         config: &VaultConfig,
         stored: &Stored,
-        default: &mut DefaultIssuer,
+        known: &mut Known,
     ) -> Result<Option<Cert>, vault::Error> {
-        let Some(newest) = self.own_keys(stored).last() else { return Ok(None) };
-        let vault = Vault::new(config)?;
+        let vault = Vault::new(config, &self.client, &self.store.namespace).await?;
+        let Some(newest) = self.own_keys(stored).last() else {
+            known.issuer = Some(vault.issuer().await?);
+            return Ok(None);
+        };
         // Most leaves are still under the intermediate from before the last renewal.
         let former = stored.ca.former_issuers.iter().filter(|cert| cert.not_after > Timestamp::now());
         for cert in self.own_keys(stored).filter_map(|held| held.chain.first()).chain(former) {
@@ -123,34 +151,51 @@ impl Keeper {
                 return Ok(Some(cert.clone()));
             }
         }
-        let found = vault.default_issuer().await?;
-        let is_used = newest.chain.iter().chain(&newest.roots).any(|cert| *cert == found);
-        let is_new = !is_used && default.asked.as_ref() != Some(&found);
-        if is_used {
-            *default = DefaultIssuer::default();
+        let found = vault.issuer().await?;
+        let parent = newest.chain.get(1).or(newest.roots.first());
+        let is_used =
+            parent.is_some_and(|it| it.is_twin_of(&found.cert) && it.not_after >= found.cert.not_after);
+        let is_new = !is_used && known.asked.as_ref() != Some(&found);
+        if is_new && !known.is_new {
+            let which = config
+                .issuer()
+                .map_or("default issuer".into(), |name| format!("certificate for issuer `{name}`"));
+            let note = format!("Vault has a new {which}, which is asked for an intermediate");
+            self.events.warning("VaultIssuerChanged", &note).await;
         }
-        if is_new {
-            self.events
-                .warning(
-                    "VaultIssuerChanged",
-                    "Vault has a new default issuer, which is asked for an intermediate",
-                )
-                .await;
-        }
-        default.unused = is_new.then_some(found);
+        (known.issuer, known.is_new) = (Some(found), is_new);
         Ok(None)
     }
 
-    async fn try_vault(&self, config: &VaultConfig, default: &mut DefaultIssuer) -> Offer {
-        let answer = async { Vault::new(config)?.new_intermediate(&self.authority.host).await }.await;
-        if matches!(answer, Ok(_) | Err(vault::Error::Unusable(_))) && default.unused.is_some() {
-            default.asked = default.unused.take();
-            default.fault = answer.as_ref().err().map(message);
-        }
-        let signer = match answer {
+    async fn try_vault(&self, config: &VaultConfig, stored: &Stored, known: &mut Known) -> Offer {
+        let attempt = async {
+            let vault = Vault::new(config, &self.client, &self.store.namespace).await?;
+            known.issuer = vault.issuer().await.ok().or(known.issuer.take());
+            let material = vault.new_intermediate(known.issuer.as_ref()).await?;
+            Ok::<_, vault::Error>(material.assemble(
+                &stored.ca.in_use(),
+                &self.authority.host,
+                Timestamp::now(),
+            )?)
+        };
+        let signer = match attempt.await {
             Ok(held) => CaSigner::Key(held),
+            Err(error) if error.is_costly() => {
+                let length =
+                    known.pause.as_ref().map_or(FIRST_PAUSE, |last| (last.length * 2).min(LONGEST_PAUSE));
+                let why = format!(
+                    "{}. Vault keeps every intermediate for good, so it is asked again only after {}, or when its issuer changes or the operator restarts",
+                    message(&error),
+                    duration::display(length)
+                );
+                let offer = self.failed("VaultFailed", &why).await;
+                known.pause =
+                    Some(Pause { since: Instant::now(), length, why, during: known.situation(stored) });
+                return offer;
+            }
             Err(error) => return self.failed("VaultFailed", &error.to_string()).await,
         };
+        (known.asked, known.is_new, known.pause) = (known.issuer.clone(), false, None);
         // Vault shortens a lifetime to its own limit, and signs all the same.
         let end = signer.limit().map(|cert| cert.not_after);
         if let Some(end) = end.filter(|end| *end + BACKDATE < Timestamp::now() + config.lifetime) {

@@ -13,7 +13,13 @@ impl Outside {
         let key = key.unwrap_or_else(|| PrivateKey::generate(KeyType::EcP256).unwrap());
         let CaKeyPair { cert, key } =
             CaKeyPair::certify(key, "Issuing", Some(&self.root), self.intermediate_lifetime, now).unwrap();
-        HeldKey { source: self.source.clone(), key, chain: vec![cert], roots: vec![self.root.cert.clone()] }
+        HeldKey {
+            source: self.source.clone(),
+            key,
+            chain: vec![cert],
+            roots: vec![self.root.cert.clone()],
+            warnings: Vec::new(),
+        }
     }
 
     fn is_current(&self, signer: &CaSigner, stored: &Stored, now: Timestamp) -> bool {

@@ -39,6 +39,9 @@ fn check(name: &str, store: &CaStore, loaded: Result<Stored, Error>, report: &mu
     if let Some(problem) = notes.get(Note::Problem) {
         report.add("CA source", Outcome::Failed.with(problem));
     }
+    for warning in ca.newest().warnings() {
+        report.add("CA files", Outcome::Warning.with(warning));
+    }
     if notes.names_root_of(Note::InDoubt, ca) {
         report.add("CA in use", Outcome::Warning.with(store.explain_doubt(ca)));
     }

@@ -90,8 +90,8 @@ pub async fn check(installed: &Installed, config: &Config) -> Result<Report, Err
     report.add("kubelets", kubelets::check(client, config).await);
     let bundles = async || trust::bundles(installed, config, &apis, &enabled, workload.as_ref()).await;
     report.add("namespaces", retry_until(routed_by, bundles).await);
-    if let Some(name) = &config.trust.config_map {
-        report.add("additional roots", trust::additional_roots(installed, name).await);
+    if config.trust.is_set() {
+        report.add("additional roots", trust::additional_roots(installed, &config.trust, &apis).await);
     }
     report.add("pods' certificates", trust::pods(installed, &enabled).await);
     if config.has_service_secrets() {

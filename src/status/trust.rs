@@ -23,7 +23,6 @@ use crate::{
         pods,
     },
     config::{Config, Trust},
-    pki::Cert,
     text::summarize,
     workload::{
         record::CertificateRecord,
@@ -44,10 +43,9 @@ pub async fn bundles(
     let own = Bundle::read(client, own_namespace).await?;
     let published = own.as_ref().map(Bundle::own_roots).unwrap_or_default();
     let roots = ca.map(Ca::roots).filter(|roots| !roots.is_empty()).unwrap_or_else(|| published.clone());
-    let additional = match (&own, &config.trust.config_map) {
-        (Some(own), _) => own.additional_roots(),
-        (None, Some(name)) => [config.trust.roots(), read_roots(installed, name).await?.0].concat(),
-        (None, None) => config.trust.roots(),
+    let additional = match &own {
+        Some(own) => own.additional_roots(),
+        None => config.trust.read(roots_map(installed, &config.trust).await?, &[]).roots,
     };
     // If the issuer's roots are unknown, it only checks that the bundles exist.
     let mut wanted = roots.clone();
@@ -61,7 +59,8 @@ pub async fn bundles(
     let mut behind = if roots.is_empty() {
         Vec::new()
     } else {
-        Consumers::new(client, config).behind(apis, &roots).await?
+        let signing = ca.map_or_else(|| roots.iter().take(1).cloned().collect(), Ca::signing_roots);
+        Consumers::new(client, config).behind(apis, &roots, &signing).await?
     };
     let is_publishing = ca.and_then(|ca| ca.next.as_ref()).is_some_and(|next| next.switch_at.is_none());
     // Older releases keep no bundle of their own.
@@ -89,17 +88,29 @@ pub async fn bundles(
     })
 }
 
-async fn read_roots(installed: &Installed, name: &str) -> kube::Result<(Vec<Cert>, Option<String>)> {
-    let maps = Api::<ConfigMap>::namespaced(installed.client.clone(), &installed.installation.namespace);
-    let (roots, problem) = Trust::read(name, maps.get_opt(name).await?);
-    Ok((roots, problem.map(|problem| problem.to_string())))
+async fn roots_map(installed: &Installed, trust: &Trust) -> kube::Result<Option<ConfigMap>> {
+    let Some(name) = &trust.config_map else { return Ok(None) };
+    Api::namespaced(installed.client.clone(), &installed.installation.namespace).get_opt(name).await
 }
 
-pub async fn additional_roots(installed: &Installed, name: &str) -> Finding {
-    match read_roots(installed, name).await? {
-        (_, Some(problem)) => Outcome::Failed.with(problem),
-        (roots, None) => Outcome::Ok.with(format!("{} in ConfigMap `{name}`", roots.len())),
+pub async fn additional_roots(installed: &Installed, trust: &Trust, apis: &CertificateApis) -> Finding {
+    let own = Bundle::read(&installed.client, &installed.installation.namespace).await?;
+    let published = own.unwrap_or_default().additional_roots();
+    let found = trust.read(roots_map(installed, trust).await?, &published);
+    if !found.faults.is_empty() {
+        return Outcome::Failed.with(summarize(&found.faults, ". Also, "));
     }
+    if !found.warnings.is_empty() {
+        return Outcome::Warning.with(summarize(&found.warnings, ". Also, "));
+    }
+    if !apis.has_trust_bundle(&installed.client, &published).await? {
+        return Outcome::Warning
+            .with("the ClusterTrustBundle lacks some of them; the Event TrustBundleFailed says why");
+    }
+    Outcome::Ok.with(match &trust.config_map {
+        Some(name) => format!("{} in ConfigMap `{name}` and the config", found.roots.len()),
+        None => format!("{} in the config", found.roots.len()),
+    })
 }
 
 /// A pod whose record says that it was cut off fails the check. Any other trouble is for its team to fix.

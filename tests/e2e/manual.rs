@@ -1,48 +1,15 @@
 //! The tutorial, and the commands that the manual gives for a bad day, run as they are printed.
 
-use std::process::Command;
-
-use pulldown_cmark::{CodeBlockKind, Event, Parser, Tag, TagEnd};
-
 use crate::support::{
     Scratch,
     cluster::Cluster,
+    manual::{blocks, commands, shell},
     openssl,
-    process::{run, tool},
+    process::run,
     project,
     space::app,
     until,
 };
-
-/// The language and the text of each code block from a heading on.
-fn blocks(page: &str, heading: &str) -> Vec<(String, String)> {
-    let (_, rest) = page.split_once(&format!("# {heading}\n")).unwrap();
-    let (mut blocks, mut open) = (Vec::new(), None);
-    for event in Parser::new(rest) {
-        match (event, &mut open) {
-            (Event::Start(Tag::CodeBlock(CodeBlockKind::Fenced(language))), _) => {
-                open = Some((language.to_string(), String::new()));
-            }
-            (Event::Text(text), Some((_, block))) => block.push_str(&text),
-            (Event::End(TagEnd::CodeBlock), _) => blocks.extend(open.take()),
-            _ => {}
-        }
-    }
-    blocks
-}
-
-/// The first shell block after a heading.
-fn commands(page: &str, heading: &str) -> String {
-    blocks(page, heading).into_iter().find(|(language, _)| language == "sh").unwrap().1
-}
-
-/// Prints standard error with standard output, as a terminal does.
-fn shell(cluster: &Cluster, commands: &str) -> Command {
-    let script = format!("exec 2>&1\ngatehouse() {{ \"$0\" \"$@\"; }}\n{commands}");
-    let mut shell = cluster.aimed(tool("bash"));
-    shell.args(["-eo", "pipefail", "-c", &script, env!("CARGO_BIN_EXE_gatehouse")]);
-    shell
-}
 
 /// `…` stands for any text, and the width of a gap doesn't matter.
 fn shows(output: &str, expected: &str) -> bool {

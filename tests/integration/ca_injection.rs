@@ -1,20 +1,17 @@
 //! Our roots in the `caBundle` fields of other people's objects.
 
-use std::{
-    io::{BufRead, BufReader, Read, Write},
-    net::{TcpListener, TcpStream},
-    sync::Arc,
-};
+use std::net::{TcpListener, TcpStream};
 
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
 use serde_json::{Value, json};
 
 use crate::{
     service_secrets::{entry, service},
     support::{
         assert_has, base64,
-        kube::{Kube, annotated, at, await_refusal, with},
-        openssl::{self, CA, P256},
+        https::answer_once,
+        items,
+        kube::{Kube, annotated, assert_refused, at, await_refusal, with},
+        openssl::{self, CA, P256, Pair},
         site::{OPERATOR_USER, Site},
         text,
         traffic::without_failure,
@@ -121,33 +118,53 @@ fn keeps_each_kinds_ca_bundle_and_can_change_nothing_else() {
     site.await_event("default", "CAInjectionRefused", &["no `caBundle` to keep"]);
 }
 
+#[test]
+fn fills_a_thousand_hooks_and_the_policy_still_guards_every_field_of_the_last() {
+    let (site, _operator) = Site::start("config: {caInjection: {enabled: true}}");
+    let mut large = configuration("https://127.0.0.1:1");
+    let hook =
+        |index| with(large["webhooks"][0].clone(), &json!({"name": format!("kind{index}.example.com")}));
+    large["webhooks"] = (0..1000).map(hook).collect();
+    site.create(VALIDATING, &large).unwrap();
+    let (path, roots) = (format!("{VALIDATING}/theirs"), base64(&site.bundle("shop")));
+    until("every caBundle", || {
+        items(&site.get(&path).unwrap()["webhooks"])
+            .iter()
+            .all(|hook| hook["clientConfig"]["caBundle"] == roots)
+    });
+    let change = json!([{"op": "replace", "path": "/webhooks/999/failurePolicy", "value": "Ignore"}]);
+    assert_refused(
+        site.impersonating(OPERATOR_USER).patch(&path, &change),
+        403,
+        &["nothing but caBundle fields"],
+    );
+
+    // The policy names each field, so one that a later Kubernetes adds has to be added there.
+    let policy =
+        site.kubectl(&["get", "validatingadmissionpolicy", "gatehouse-ca-bundles", "-ojson"]).unwrap();
+    let api = site.get("/openapi/v3/apis/admissionregistration.k8s.io/v1").unwrap();
+    for kind in ["MutatingWebhook", "ValidatingWebhook", "WebhookClientConfig"] {
+        let schema = &api["components"]["schemas"][format!("io.k8s.api.admissionregistration.v1.{kind}")];
+        for field in schema["properties"].as_object().unwrap().keys().filter(|field| *field != "caBundle") {
+            assert!(policy.contains(&format!(".?{field}")), "the policy does not compare {field}");
+        }
+    }
+}
+
 /// Answers one review, with the certificate that is in the Secret now, so that each call is a new handshake.
 fn serve(kube: &Kube, socket: TcpStream) -> std::io::Result<()> {
     let data = kube.get(&at("shop", "secrets/hook-tls")).unwrap()["data"].take();
-    let chain = CertificateDer::pem_slice_iter(unbase64(&data["tls.crt"]).as_bytes()).flatten().collect();
-    let key = PrivateKeyDer::from_pem_slice(unbase64(&data["tls.key"]).as_bytes()).unwrap();
-    let config =
-        rustls::ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
-            .with_safe_default_protocol_versions()
-            .unwrap()
-            .with_no_client_auth()
-            .with_single_cert(chain, key)
-            .unwrap();
-    let mut stream = BufReader::new(rustls::StreamOwned::new(
-        rustls::ServerConnection::new(Arc::new(config)).unwrap(),
-        socket,
-    ));
-    let head = stream.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty());
-    let length = head.filter_map(|line| line.strip_prefix("Content-Length: ")?.parse().ok()).last();
-    let review: Value = serde_json::from_reader(stream.by_ref().take(length.unwrap_or(0)))?;
-    let response =
-        json!({"uid": review["request"]["uid"], "allowed": true, "warnings": ["seen by the hook"]});
-    let body = with(review, &json!({"request": null, "response": response})).to_string();
-    let head = format!(
-        "HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nConnection: close\r\nContent-Length: {}",
-        body.len()
-    );
-    write!(stream.get_mut(), "{head}\r\n\r\n{body}")
+    let identity = Pair { key: unbase64(&data["tls.key"]), pem: unbase64(&data["tls.crt"]) };
+    answer_once(socket, &identity, |_, body| {
+        let review: Value = serde_json::from_slice(body).unwrap();
+        let response =
+            json!({"uid": review["request"]["uid"], "allowed": true, "warnings": ["seen by the hook"]});
+        let body = with(review, &json!({"request": null, "response": response})).to_string();
+        format!(
+            "HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nConnection: close\r\nContent-Length: {}\r\n\r\n{body}",
+            body.len()
+        )
+    })
 }
 
 #[test]

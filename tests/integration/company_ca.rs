@@ -85,7 +85,7 @@ fn name_constraints_are_respected_and_an_unfit_ca_is_not_adopted() {
     for (extension, cause) in [
         ("extendedKeyUsage=serverAuth", "lacks `serverAuth` or `clientAuth`"),
         ("nameConstraints=critical,excluded;IP:127.0.0.0/255.0.0.0", "no pod could reach the operator"),
-        ("1.2.3.4=critical,ASN1:NULL", "a trial certificate from it does not verify"),
+        ("1.2.3.4=critical,ASN1:NULL", "has the critical extension 1.2.3.4"),
     ] {
         store(&site, &with_extension(extension), &root);
         operator.await_log(&[cause, "The last valid CA stays in use"]);

@@ -33,7 +33,7 @@ pub fn valid_request() -> Pair {
     openssl::request("/CN=db.shop.svc", &[P256])
 }
 
-fn store_key(site: &Site, name: &str, key: &str) {
+pub fn store_key(site: &Site, name: &str, key: &str) {
     site.create(
         &at("shop", "secrets"),
         &json!({"metadata": {"name": format!("{name}-csr-private-key")}, "stringData": {"private_key": key}}),

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::support::{
     assert_has, eventually, items,
     kube::{MUTATING, VALIDATING, at, await_refusal, pod, with},
-    site::{DEPLOYMENT, Site},
+    site::{DEPLOYMENT, OPERATOR_USER, Site},
     space::with_container,
 };
 
@@ -75,4 +75,35 @@ fn autopilots_exclusions_stay_and_no_hook_on_secrets_covers_kube_system() {
         &on_secrets["namespaceSelector"]["matchExpressions"][exclusion(on_secrets).unwrap()],
         &["kube-system"],
     );
+}
+
+/// Some platforms' validators take a rule with no resources for a mistake.
+const RULES_NAME_RESOURCES: &str = r#"
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {name: rules}
+spec:
+  matchConstraints:
+    resourceRules: [{apiGroups: [rbac.authorization.k8s.io], apiVersions: [v1], resources: [clusterroles], operations: [CREATE]}]
+  validations: [{message: a rule names no resource, expression: "object.rules.all(rule, has(rule.resources))"}]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {name: rules}
+spec: {policyName: rules, validationActions: [Deny]}
+"#;
+
+#[test]
+fn installs_where_no_role_may_name_a_url_and_still_reads_the_signing_keys() {
+    let site = Site::empty();
+    site.apply(RULES_NAME_RESOURCES, &[]).unwrap();
+    let role =
+        json!({"metadata": {"name": "urls"}, "rules": [{"nonResourceURLs": ["/healthz"], "verbs": ["get"]}]});
+    await_refusal(&["names no resource"], || {
+        site.dry_run("/apis/rbac.authorization.k8s.io/v1/clusterroles", &role)
+    });
+    // Hardened clusters remove the default that lets every ServiceAccount read the keys.
+    site.kubectl(&["delete", "clusterrolebinding", "system:service-account-issuer-discovery"]).unwrap();
+    site.upgrade("");
+    eventually("the keys", || site.impersonating(OPERATOR_USER).get("/openid/v1/jwks"));
 }

@@ -352,3 +352,33 @@ fn status_and_renew_take_the_names_that_list_prints() {
     site.create(&at("service", "pods"), &pod("web", "")).unwrap();
     assert_has(site.gatehouse(&["status", "service/web"]).unwrap_err(), &["the pod asks for no certificate"]);
 }
+
+#[test]
+fn a_replicated_copy_is_left_alone_and_is_not_reported() {
+    let (site, operator) = Site::start("");
+    site.create(&at("shop", "services"), &service("web", "web-tls")).unwrap();
+    let original = site.await_object(&path("web-tls"));
+    site.enabled_namespace("edge");
+    site.create(
+        &at("edge", "services"),
+        &json!({"metadata": {"name": "web"}, "spec": {"ports": [{"port": 443}]}}),
+    )
+    .unwrap();
+    let annotations = &original["metadata"]["annotations"];
+    let copies =
+        [("edge", "web-tls", annotations), ("edge", "bare", &Value::Null), ("shop", "second", annotations)];
+    let copies = copies.map(|(namespace, name, annotations)| {
+        let metadata =
+            json!({"name": name, "labels": original["metadata"]["labels"], "annotations": annotations});
+        let copy = json!({"metadata": metadata, "type": original["type"], "data": original["data"]});
+        (at(namespace, &format!("secrets/{name}")), site.create(&at(namespace, "secrets"), &copy).unwrap())
+    });
+
+    site.create(&at("shop", "services"), &service("later", "later-tls")).unwrap();
+    until("both to count", || operator.metric(r#"gatehouse_secret_certificates{state="valid"}"#) == 2);
+    site.await_status(&["ok       Services' Secrets", "2 valid"]);
+    assert!(!site.gatehouse(&["list", "-A"]).unwrap().contains("secret/"));
+    for (path, created) in copies {
+        assert_eq!(site.get(&path).unwrap(), created);
+    }
+}

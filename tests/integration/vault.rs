@@ -17,17 +17,17 @@ use crate::{
     },
 };
 
-fn install(site: &Site, vault: &Vault, change: &Value) {
+pub fn install(site: &Site, vault: &Vault, change: &Value) {
     site.upgrade(&json!({"config": {"ca": with(vault.config(), &json!({"vault": change}))}}).to_string());
 }
 
-fn intermediate(site: &Site) -> String {
+pub fn intermediate(site: &Site) -> String {
     let signer: Value = unbase64(&site.get(WORKLOAD_CA).unwrap()["data"]["signer.json"]).parse().unwrap();
     signer["key"]["chain"][0].as_str().unwrap_or_default().into()
 }
 
 #[track_caller]
-fn await_failure(site: &Site, cause: &[&str]) {
+pub fn await_failure(site: &Site, cause: &[&str]) {
     site.await_event("gatehouse", "VaultFailed", cause);
     site.await_status(&[&["FAILED   CA source"], cause].concat());
 }

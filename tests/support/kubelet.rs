@@ -36,8 +36,19 @@ pub fn projection(pod: &Value) -> &Value {
 
 /// What the kubelet of 1.34 sends for a stored pod.
 pub fn request(pod: &Value) -> Value {
-    let (dir, key) = (Scratch::new(), openssl::request("/", &[P256]).key);
-    let (file, uid) = (dir.write("key", &key), dir.write("uid", text(&pod["metadata"]["uid"])));
+    request_for(pod, &openssl::request("/", &[P256]).key)
+}
+
+pub fn request_for(pod: &Value, key: &str) -> Value {
+    let dir = Scratch::new();
+    let (file, uid) = (dir.write("key", key), dir.write("uid", text(&pod["metadata"]["uid"])));
+    let sign: &[&str] = match openssl::filter(&["pkey", "-noout", "-text_pub"], key) {
+        shown if shown.contains("ED25519") => &["pkeyutl", "-sign", "-rawin", "-inkey", &file, "-in", &uid],
+        shown if shown.contains("Modulus") => {
+            &["dgst", "-sha256", "-sigopt", "rsa_padding_mode:pss", "-sign", &file, &uid]
+        }
+        _ => &["dgst", "-sha256", "-sign", &file, &uid],
+    };
     let output = |args: &[&str]| {
         run(tool("openssl").args([args[0], "-out", &dir.path("out")]).args(&args[1..])).unwrap();
         BASE64_STANDARD.encode(std::fs::read(dir.path("out")).unwrap())
@@ -47,7 +58,7 @@ pub fn request(pod: &Value) -> Value {
         "serviceAccountName": "default", "serviceAccountUID": "account", "nodeName": "node", "nodeUID": "node",
         "maxExpirationSeconds": projection(pod)["maxExpirationSeconds"],
         "pkixPublicKey": output(&["pkey", "-in", &file, "-pubout", "-outform", "DER"]),
-        "proofOfPossession": output(&["dgst", "-sha256", "-sign", &file, &uid]),
+        "proofOfPossession": output(sign),
     });
     json!({"metadata": {"generateName": "req-"}, "spec": spec})
 }

@@ -7,8 +7,11 @@ pub mod authority;
 pub mod cluster;
 pub mod etcd;
 pub mod flood;
+pub mod https;
+pub mod judges;
 pub mod kube;
 pub mod kubelet;
+pub mod manual;
 pub mod mtls;
 pub mod openssl;
 pub mod operator;
@@ -17,6 +20,7 @@ pub mod process;
 pub mod proxy;
 pub mod site;
 pub mod space;
+pub mod standby;
 pub mod step_ca;
 pub mod traffic;
 pub mod vault;
@@ -109,6 +113,15 @@ pub struct Scratch(tempfile::TempDir);
 impl Scratch {
     pub fn new() -> Self {
         Self(tempfile::tempdir().unwrap())
+    }
+
+    /// The Secret's entries, as files.
+    pub fn of_secret(secret: &Value) -> Self {
+        let files = Self::new();
+        for (name, contents) in secret["data"].as_object().unwrap() {
+            files.write(name, BASE64_STANDARD.decode(text(contents)).unwrap());
+        }
+        files
     }
 
     pub fn path(&self, name: &str) -> String {

@@ -1,40 +1,50 @@
 //! A real Vault, with a private server CA, a PKI engine and Kubernetes auth.
 
-use reqwest::blocking::Client;
+use reqwest::{
+    Method,
+    blocking::{Client, RequestBuilder},
+};
 use serde_json::{Value, json};
 
 use super::{
     Scratch,
     authority::client,
-    eventually,
+    eventually, items,
     kube::{Answer, send},
-    openssl::{self, CA, P256},
+    openssl::{self, CA, P256, Pair},
     plane::Plane,
     process::{Daemon, tool},
     text,
 };
 
 pub struct Vault {
-    url: String,
-    server_ca: String,
+    pub url: String,
+    /// What signed the listener's certificate, and the clients' too.
+    pub server_ca: Pair,
     http: Client,
     /// Its root token and its unseal key.
     secrets: Value,
     _process: Daemon,
-    _dir: Scratch,
+    dir: Scratch,
 }
 
 impl Vault {
-    pub fn start(plane: &Plane) -> Self {
-        let (dir, host) = (Scratch::new(), &plane.address);
-        let ca = openssl::certificate("/CN=Vault server CA", None, &[P256, CA]);
-        let server = openssl::certificate(
-            "/CN=vault",
-            Some(&ca),
-            &[P256, &["-addext", &format!("subjectAltName=IP:{host}")]],
-        );
-        let listener = json!({"address": format!("{host}:8200"), "tls_cert_file": dir.write("crt", server.pem), "tls_key_file": dir.write("key", server.key)});
-        let config = json!({"storage": {"inmem": {}}, "listener": {"tcp": listener}, "disable_mlock": true, "disable_clustering": true});
+    /// A new Vault with nothing mounted. `is_strict` gives it a self-signed certificate, and has it ask for the client's.
+    pub fn empty(host: &str, is_strict: bool) -> Self {
+        let dir = Scratch::new();
+        let name = ["-addext", &format!("subjectAltName=IP:{host}")];
+        let ca = openssl::certificate("/CN=Vault server CA", None, &[P256, CA, &name]);
+        let leaf = openssl::certificate("/CN=vault", Some(&ca), &[P256, &name]);
+        let server = if is_strict { &ca } else { &leaf };
+        let listener = |port: u16, server: &Pair, asks: bool| {
+            let [cert, key] = [("crt", &server.pem), ("key", &server.key)]
+                .map(|(kind, pem)| dir.write(&format!("{port}.{kind}"), pem));
+            json!({"tcp": {"address": format!("{host}:{port}"), "tls_cert_file": cert, "tls_key_file": key,
+                "tls_client_ca_file": dir.write("ca.crt", &ca.pem), "tls_require_and_verify_client_cert": asks}})
+        };
+        // The second is the test's own way in.
+        let listeners = [listener(8200, server, is_strict), listener(8202, &leaf, false)];
+        let config = json!({"storage": {"inmem": {}}, "listener": listeners, "disable_mlock": true, "disable_clustering": true});
         let process = Daemon::start(
             tool("vault")
                 .args(["server", "-config", &dir.write("config.json", config.to_string())])
@@ -43,20 +53,27 @@ impl Vault {
         let mut vault = Self {
             url: format!("https://{host}:8200"),
             http: client(&ca.pem, None),
-            server_ca: ca.pem,
+            server_ca: ca,
             secrets: json!({"root_token": ""}),
             _process: process,
-            _dir: dir,
+            dir,
         };
         vault.secrets = eventually("Vault", || {
             vault.try_write("sys/init", &json!({"secret_shares": 1, "secret_threshold": 1}))
         });
         vault.unseal();
+        vault
+    }
 
-        vault.write("sys/mounts/pki", &json!({"type": "pki", "config": {"max_lease_ttl": "87600h"}}));
-        vault.new_root();
-        vault.allow("pki/root/sign-intermediate");
-        vault.write("sys/auth/kubernetes", &json!({"type": "kubernetes"}));
+    pub fn start(plane: &Plane) -> Self {
+        Self::empty(&plane.address, false).set_up(plane)
+    }
+
+    pub fn set_up(self, plane: &Plane) -> Self {
+        self.write("sys/mounts/pki", &json!({"type": "pki", "config": {"max_lease_ttl": "87600h"}}));
+        self.new_root();
+        self.allow("pki/root/sign-intermediate");
+        self.write("sys/auth/kubernetes", &json!({"type": "kubernetes"}));
         let kube = &plane.kube;
         kube.kubectl(&[
             "create",
@@ -66,16 +83,31 @@ impl Vault {
             "--serviceaccount=default:default",
         ])
         .unwrap();
-        let reviewer = kube.token("default", "default", &[], None);
-        let cluster = json!({"kubernetes_host": kube.server, "kubernetes_ca_cert": plane.dir.read("ca.crt"), "token_reviewer_jwt": reviewer, "disable_local_ca_jwt": true});
-        vault.write("auth/kubernetes/config", &cluster);
-        vault.bind("gatehouse");
-        vault
+        self.review_with(plane, &kube.token("default", "default", &[], None));
+        self.bind("gatehouse");
+        self
+    }
+
+    pub fn review_with(&self, plane: &Plane, token: &str) {
+        let cluster = json!({"kubernetes_host": plane.kube.server, "kubernetes_ca_cert": plane.dir.read("ca.crt"), "token_reviewer_jwt": token, "disable_local_ca_jwt": true});
+        self.write("auth/kubernetes/config", &cluster);
+    }
+
+    /// For Vault's own client.
+    pub fn environment(&self) -> [(&str, String); 3] {
+        let token = text(&self.secrets["root_token"]).into();
+        [("VAULT_ADDR", self.url.clone()), ("VAULT_CACERT", self.dir.path("ca.crt")), ("VAULT_TOKEN", token)]
+    }
+
+    /// How many certificates the engine at `path` holds.
+    pub fn count(&self, path: &str) -> usize {
+        let list = self.request(Method::GET, &format!("{path}/certs?list=true"));
+        send(list).map_or(0, |answer| items(&answer["data"]["keys"]).len())
     }
 
     /// For `config.ca`.
     pub fn config(&self) -> Value {
-        json!({"vault": {"address": self.url, "role": "gatehouse", "caBundle": self.server_ca, "tokenPath": "/var/run/gatehouse/vault/token"}})
+        json!({"vault": {"address": self.url, "role": "gatehouse", "caBundle": self.server_ca.pem, "tokenPath": "/var/run/gatehouse/vault/token"}})
     }
 
     pub fn unseal(&self) {
@@ -110,11 +142,11 @@ impl Vault {
     }
 
     fn try_write(&self, path: &str, body: &Value) -> Answer {
-        send(
-            self.http
-                .put(format!("{}/v1/{path}", self.url))
-                .header("x-vault-token", text(&self.secrets["root_token"]))
-                .json(body),
-        )
+        send(self.request(Method::PUT, path).json(body))
+    }
+
+    fn request(&self, method: Method, path: &str) -> RequestBuilder {
+        let url = format!("{}/v1/{path}", self.url.replace(":8200", ":8202"));
+        self.http.request(method, url).header("x-vault-token", text(&self.secrets["root_token"]))
     }
 }

@@ -42,12 +42,12 @@ spec:
           variables.new.metadata[?k] == variables.old.metadata[?k])
       reason: Forbidden
       message: {{ $only }}
+    {{- /* CEL has no index before 1.32, and matching the hooks by name would cost too much with hundreds of them. */}}
+    {{- $fields := list "name" "rules" "failurePolicy" "matchPolicy" "namespaceSelector" "objectSelector" "sideEffects" "timeoutSeconds" "admissionReviewVersions" "reinvocationPolicy" "matchConditions" "clientConfig.?url" "clientConfig.?service" }}
+    {{- $outline := printf ".?webhooks.orValue([]).map(w, [dyn(size(w)), dyn(w.?%s)])" (join "), dyn(w.?" $fields) }}
     - expression: >-
-        !request.resource.resource.endsWith("webhookconfigurations") ||
-        (variables.new.?webhooks.orValue([]).map(w, w.name) == variables.old.?webhooks.orValue([]).map(w, w.name) &&
-        variables.new.?webhooks.orValue([]).all(w, variables.old.webhooks.all(o, o.name != w.name ||
-          ({{ include "gatehouse.sameBut" (list "w" "o" "clientConfig") }} &&
-          {{ include "gatehouse.sameBut" (list "w.clientConfig" "o.clientConfig" "caBundle") }}))))
+        variables.new{{ $outline }} ==
+        variables.old{{ $outline }}
       reason: Forbidden
       message: {{ $only }}
     - expression: >-

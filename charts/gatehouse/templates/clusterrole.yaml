@@ -27,9 +27,7 @@ rules:
   - apiGroups: [events.k8s.io]
     resources: [events]
     verbs: [create, patch]
-  # To check the ServiceAccount token that a pod enrolls with: first its signature, then by a review.
-  - nonResourceURLs: [/openid/v1/jwks]
-    verbs: [get]
+  # To check the ServiceAccount token that a pod enrolls with.
   - apiGroups: [authentication.k8s.io]
     resources: [tokenreviews]
     verbs: [create]
@@ -42,7 +40,7 @@ rules:
   - apiGroups: [certificates.k8s.io]
     resources: [clustertrustbundles]
     resourceNames: ["gatehouse.dev:workload:roots"]
-    verbs: [get, list, watch, create, patch]
+    verbs: [get, list, watch, create, patch, delete]
   # To answer the kubelet. Any pod can ask for that way, whatever `enrollment` is.
   - apiGroups: [certificates.k8s.io]
     resources: [podcertificaterequests]
@@ -188,6 +186,22 @@ roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
   name: {{ quote $name }}
+subjects:
+  - kind: ServiceAccount
+    namespace: {{ .Release.Namespace | quote }}
+    name: {{ quote $name }}
+---
+# To check a token's signature before its review. Some platforms refuse a role of ours that names the keys' URL.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ $name }}-issuer-discovery
+  labels:
+    {{- include "gatehouse.labels" . | nindent 4 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: system:service-account-issuer-discovery
 subjects:
   - kind: ServiceAccount
     namespace: {{ .Release.Namespace | quote }}

@@ -32,6 +32,13 @@ rules:
     resourceNames: [{{ quote . }}]
     verbs: [get, list, watch]
   {{- end }}
+  {{- with (($config.ca).vault).clientCertSecretName }}
+  # To present a client certificate to Vault.
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [{{ quote . }}]
+    verbs: [get]
+  {{- end }}
   {{- with ($config.trust).configMap }}
   # To follow the additional roots.
   - apiGroups: [""]

@@ -38,7 +38,7 @@
   {{- if contains "PRIVATE KEY-----" $pem }}
     {{- fail (printf "%s holds a private key, and would be stored in a ConfigMap. Give only the certificate." $key) }}
   {{- end }}
-  {{- if and $pem (not (contains "-----BEGIN CERTIFICATE-----" $pem)) }}
+  {{- if and $pem (not (regexMatch "-----BEGIN (TRUSTED )?CERTIFICATE-----" $pem)) }}
     {{- fail (printf "%s is not a PEM certificate. Give the file's text, for example with --set-file %s=ca.crt." $key $key) }}
   {{- end }}
 {{- end }}

@@ -65,6 +65,7 @@ fn under(root: &CaKeyPair) -> CaSigner {
         key,
         chain: vec![cert],
         roots: vec![root.cert.clone()],
+        warnings: Vec::new(),
     })
 }
 

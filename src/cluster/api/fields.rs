@@ -154,7 +154,11 @@ fn of_object(add: fn(Shape) -> Shape) -> Shape {
 }
 
 fn owning_service(shape: Shape) -> Shape {
-    shape.keep(LABELS, &[SERVICE_SECRET_LABEL], SHORT).keep(ANNOTATIONS, &[secret::SERVICE], SHORT)
+    shape.keep(LABELS, &[SERVICE_SECRET_LABEL], SHORT).keep(ANNOTATIONS, &[secret::SERVICE], SHORT).keep(
+        ANNOTATIONS,
+        &[secret::WRITTEN_AS],
+        NAME,
+    )
 }
 
 /// The limits allow for the escapes of JSON inside JSON.

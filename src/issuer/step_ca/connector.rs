@@ -9,7 +9,7 @@ use crate::{
     ca::StepCaAccess,
     config::{BaseUrl, StepCaConfig},
     https::{client::Client, step::StepClient},
-    pki::{Cert, sha256_hex},
+    pki::{CertFile, sha256_hex},
     token::ProvisionerKey,
 };
 
@@ -38,7 +38,7 @@ pub fn read_access(config: &StepCaConfig) -> Result<StepCaAccess, Error> {
     Ok(StepCaAccess {
         url: config.url.to_string(),
         password: read("provisionerPasswordPath", &config.password_path, decode)?,
-        roots: read("rootCAPath", &config.root_path, |pem| Ok(Cert::all_from_pem(pem)?))?,
+        roots: read("rootCAPath", &config.root_path, |pem| Ok(CertFile::read(pem)?.whole()?))?,
         provisioner_name: config.provisioner_name.clone(),
         provisioner_kid: config.provisioner_kid.clone(),
         password_path: config.password_path.clone(),

@@ -27,6 +27,8 @@ use crate::{
 
 /// The name of the Service. An owner reference would not outlast a restore from a backup.
 pub const SERVICE: &str = "gatehouse.dev/service";
+/// The namespace and name under which Gatehouse wrote the Secret, which tell it from a copy.
+pub const WRITTEN_AS: &str = "gatehouse.dev/written-as";
 pub const CHECKSUMS: &str = "gatehouse.dev/checksums";
 const TYPE: &str = "kubernetes.io/tls";
 
@@ -74,6 +76,13 @@ pub fn owner(secret: &ObjectMeta) -> Owner<'_> {
         (Some(_), _) => Owner::Nobody,
         (None, _) => Owner::Foreign,
     }
+}
+
+/// Whether a replicator has made it from one of ours, with the labels and perhaps the annotations.
+pub fn is_copy(secret: &ObjectMeta) -> bool {
+    let written_as = value_of(secret.annotations.as_ref(), WRITTEN_AS);
+    let place = secret.namespace.as_deref().zip(secret.name.as_deref());
+    owner(secret) == Owner::Nobody || written_as.is_some_and(|it| it.split_once('/') != place)
 }
 
 /// When the Secret's certificate expires, if that is after `after` and `ca` issued it to the Secret's namespace.
@@ -126,12 +135,13 @@ impl Contents {
 }
 
 /// Marks `found`, or a new Secret, as belonging to the Service. What others have added to it stays.
-pub fn claim(found: Option<&Secret>, name: &str, service: &str, uid: &str) -> Secret {
+pub fn claim(found: Option<&Secret>, namespace: &str, name: &str, service: &str, uid: &str) -> Secret {
     let mut secret = found.cloned().unwrap_or_default();
     secret.metadata.name = Some(name.into());
     secret.type_ = Some(TYPE.into());
     secret.labels_mut().insert(SERVICE_SECRET_LABEL.into(), RENEWED.into());
     secret.annotations_mut().insert(SERVICE.into(), service.into());
+    secret.annotations_mut().insert(WRITTEN_AS.into(), format!("{namespace}/{name}"));
     let owner = OwnerReference {
         api_version: "v1".into(),
         kind: "Service".into(),

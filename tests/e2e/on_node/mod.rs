@@ -7,3 +7,4 @@ mod pod_certificates;
 mod recipes;
 mod step_ca;
 mod upgrade;
+mod vault;

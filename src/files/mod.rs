@@ -1,5 +1,7 @@
 //! The files that hold a key, its certificate and the roots, in a pod's volume or in a Secret.
 
+mod trust_store;
+
 use p12_keystore::{Certificate, KeyStore, KeyStoreEntry, PrivateKeyChain};
 use secrecy::{ExposeSecret, SecretString};
 
@@ -46,8 +48,12 @@ pub struct Layout {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("can't write PKCS#12: {0}")]
-pub struct Error(#[from] p12_keystore::error::Error);
+pub enum Error {
+    #[error("can't write PKCS#12: {0}")]
+    KeyStore(#[from] p12_keystore::error::Error),
+    #[error("can't write PKCS#12: the password has a character that the format can't hold, such as an emoji")]
+    TrustStore,
+}
 
 pub type Files<'a> = Vec<(&'a str, Vec<u8>)>;
 
@@ -95,6 +101,10 @@ impl Layout {
         let mut parts: Vec<_> =
             self.key_file_names().chain(self.trust_file_names()).map(str::as_bytes).collect();
         parts.extend([self.pkcs12_alias.as_bytes(), self.pkcs12_password.expose_secret().as_bytes()]);
+        if self.has(Format::Pkcs12) {
+            // Earlier releases wrote a trust store that Go can't open, and theirs are to be written again.
+            parts.push(b"one safe");
+        }
         if self.has(Format::PublicRoots) {
             parts.extend(webpki_root_certs::TLS_SERVER_ROOT_CERTS.iter().map(|root| &root[..]));
         }
@@ -117,11 +127,6 @@ impl Layout {
     }
 
     fn trust_store(&self, roots: &[Cert]) -> Result<Vec<u8>, Error> {
-        let mut store = KeyStore::new();
-        for root in roots {
-            let entry = KeyStoreEntry::Certificate(Certificate::from_der(root.der())?);
-            store.add_entry(&format!("root-{:.8}", root.fingerprint()), entry);
-        }
-        Ok(store.writer(self.pkcs12_password.expose_secret()).write()?)
+        trust_store::encode(roots, self.pkcs12_password.expose_secret()).ok_or(Error::TrustStore)
     }
 }

@@ -624,13 +624,20 @@ spec:
       expression: >-
         ["gatehouse.dev/certificate", "gatehouse.dev/last-failure", "gatehouse.dev/confirmed",
          "gatehouse.dev/has-certificate", "gatehouse.dev/renew"]
+    # A replica may take another that does not answer out of the Service.
+    - name: marksReplica
+      expression: >-
+        request.userInfo.username == "system:serviceaccount:" + request.namespace + ":" + object.spec.serviceAccountName &&
+        dyn(object).status.all(k, k == "conditions" || (k in dyn(oldObject).status && dyn(object).status[k] == dyn(oldObject).status[k])) && dyn(oldObject).status.all(k, k == "conditions" || k in dyn(object).status) &&
+        object.status.?conditions.orValue([]).all(c,
+          c in oldObject.status.?conditions.orValue([]) || c.type == "Ready" && c.status == "False")
     - name: pairs
       expression: >-
         [[object.metadata.?annotations.orValue({}), oldObject.metadata.?annotations.orValue({})],
          [object.metadata.?labels.orValue({}), oldObject.metadata.?labels.orValue({})]]
   validations:
     - expression: >-
-        object.status == oldObject.status &&
+        (object.status == oldObject.status || variables.marksReplica) &&
         object.metadata.?finalizers.orValue([]) == oldObject.metadata.?finalizers.orValue([]) &&
         variables.pairs.all(pair,
           pair[0].all(key, key in variables.ours || (key in pair[1] && pair[1][key] == pair[0][key])) &&

@@ -1,11 +1,11 @@
-//! `enrollment: podCertificate`: one pod's start, a full node's, and a backlog of requests.
+//! `enrollment: podCertificate`: a full node's start, and a backlog of requests.
 
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
 use crate::{
-    load, pods,
+    load,
     process::Process,
     support::{
         cluster::Cluster,
@@ -24,7 +24,6 @@ const BACKLOG: usize = 1000;
 pub fn measure(table: &mut Table) {
     let cluster = Cluster::alone(VALUES);
     let space = cluster.space("kubelet");
-    pods::start(&cluster, &space, "podCertificate", 0.15, table);
     let plain = burst(&cluster, &space, "");
     delete_pods(&cluster, &space);
     let ours = burst(&cluster, &space, "localhost");

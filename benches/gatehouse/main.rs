@@ -10,6 +10,7 @@ mod issuance;
 mod kubelet;
 mod large;
 mod load;
+mod nodes;
 mod pods;
 mod process;
 mod recovery;
@@ -24,14 +25,16 @@ use table::Table;
 
 type Part = (&'static str, fn(&mut Table));
 
-const PARTS: [Part; 10] = [
+const PARTS: [Part; 12] = [
     ("admission", admission::measure),
+    ("starts", pods::measure_starts),
     ("pods", pods::measure),
     ("kubelet", kubelet::measure),
     ("issuance", issuance::measure),
     ("renewals", renewals::measure),
     ("secrets", secrets::measure),
     ("recovery", recovery::measure),
+    ("nodes", nodes::measure),
     ("scale", scale::measure),
     ("teams", teams::measure),
     // Last, as it leaves the cluster full.

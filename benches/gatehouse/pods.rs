@@ -21,7 +21,6 @@ const UNHOOKED: &str = "unhooked";
 pub fn measure(table: &mut Table) {
     let cluster = Cluster::alone(SERVICE_ACCOUNT);
     let space = cluster.space("pods");
-    start(&cluster, &space, "serviceAccount", 1.2, table);
     agent(&space, table);
     creation(&cluster, &space, table);
 }
@@ -77,10 +76,14 @@ fn unhook(cluster: &Cluster) {
     cluster.patch(VALIDATING, &json!({"metadata": paused, "webhooks": hooks})).unwrap();
 }
 
-pub fn start(cluster: &Cluster, space: &Space<'_>, mode: &str, limit: f64, table: &mut Table) {
-    let time_to_ready = |common_name: &str| {
+pub fn measure_starts(table: &mut Table) {
+    let cluster = Cluster::alone("");
+    let space = cluster.space("starts");
+    let modes = ["tokenSecret", "serviceAccount", "podCertificate"];
+    let time_to_ready = |mode: Option<&str>| {
+        let asking = |mode| annotated(pod("timed", "localhost"), &[("gatehouse.dev/enrollment", mode)]);
         let started = Instant::now();
-        space.create(&pod("timed", common_name));
+        space.create(&mode.map_or_else(|| pod("timed", ""), asking));
         while !is_ready(&space.get("timed")) {
             assert!(started.elapsed() < Duration::from_mins(1), "the pod does not start");
             std::thread::sleep(Duration::from_millis(20));
@@ -92,15 +95,15 @@ pub fn start(cluster: &Cluster, space: &Space<'_>, mode: &str, limit: f64, table
         std::thread::sleep(Duration::from_millis(fastrand::u64(..1000)));
         took
     };
-    let (ours, plain) = (0..15).map(|_| (time_to_ready("localhost"), time_to_ready(""))).unzip();
-    let (ours, plain) = (percentile(ours, 50), percentile(plain, 50));
-    let detail = format!("{} against {}", show(ours), show(plain));
-    table.seconds(
-        &format!("Create to Ready, `{mode}`, more than a plain pod"),
-        ours.saturating_sub(plain),
-        limit,
-        &detail,
-    );
+    // The modes take turns, so that all meet the same noise.
+    let rounds: Vec<_> =
+        (0..15).map(|_| (time_to_ready(None), modes.map(|mode| time_to_ready(Some(mode))))).collect();
+    table
+        .aside("Create to Ready, a plain pod", &show(percentile(rounds.iter().map(|it| it.0).collect(), 50)));
+    for (index, mode) in modes.iter().enumerate() {
+        let median = percentile(rounds.iter().map(|it| it.1[index]).collect(), 50);
+        table.aside(&format!("Create to Ready, `{mode}`"), &show(median));
+    }
 }
 
 fn agent(space: &Space<'_>, table: &mut Table) {

@@ -4,8 +4,10 @@ set -euo pipefail
 
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 TOOLS=$ROOT/.tools
+# For what takes too long to build again in each clone.
+CACHE=${XDG_CACHE_HOME:-${HOME:-/tmp}/.cache}/gatehouse
 [[ $PATH == "$TOOLS/bin:"* ]] || export PATH=$TOOLS/bin:$PATH
-# Of the test clusters: any version that conda-forge has.
+# Of the test clusters: any version that conda-forge or hack/kubernetes has.
 export KUBERNETES_VERSION=${KUBERNETES_VERSION:-1.34.3}
 
 note() { echo "$*" >&2; }
@@ -53,5 +55,15 @@ run_exit_commands() {
   for command in "${EXIT_COMMANDS[@]}"; do eval "$command" || true; done
 }
 
-# The Go of `hack/tools judges`.
-pinned_go() { env -u GOROOT GOTOOLCHAIN=local CGO_ENABLED=0 GOCACHE="$TOOLS/go-cache" "$TOOLS/env/go/bin/go" "$@"; }
+# in_background COMMAND...: starts it in a process group of its own, which ends with this script.
+in_background() {
+  set -m
+  "$@" </dev/null &
+  set +m
+  at_exit end_jobs
+}
+
+end_jobs() { for job in $(jobs -pr); do kill -- "-$job" 2>/dev/null; done; }
+
+# The Go of `hack/tools go`.
+pinned_go() { env -u GOROOT GOTOOLCHAIN=local CGO_ENABLED=0 GOCACHE="$CACHE/go" "$TOOLS/env/go/bin/go" "$@"; }

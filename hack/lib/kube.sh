@@ -2,18 +2,18 @@
 # The parts of a control plane that hack/control-plane and hack/node have in common.
 # The caller sets STATE (a directory), LOGS and ADDRESS, and sources daemon.sh.
 
-readonly KUBERNETES=$TOOLS/env/kubernetes-$KUBERNETES_VERSION/bin
-
 # Below the ephemeral range, and not the usual ones, which a real cluster on this machine may hold on every address.
 readonly APISERVER_PORT=26443 ETCD_PORT=22379 ETCD_PEER_PORT=22380
 
-# What `enrollment: podCertificate` needs, on the versions that have it behind gates.
-POD_CERTIFICATE_GATES=() POD_CERTIFICATE_APIS=()
+# use_kubernetes VERSION: picks the programs, and the flags that `enrollment: podCertificate` needs with them.
 # shellcheck disable=SC2034 # The scripts that source this one use them.
-if [[ $KUBERNETES_VERSION == 1.3[4-6].* ]]; then
+use_kubernetes() {
+  KUBERNETES=$TOOLS/env/kubernetes-$1/bin POD_CERTIFICATE_GATES=() POD_CERTIFICATE_APIS=()
+  [[ -x $KUBERNETES/kube-apiserver ]] || die "Kubernetes $1 is missing: run KUBERNETES_VERSION=$1 hack/tools cluster"
+  [[ $1 == 1.3[4-6].* ]] || return 0
   POD_CERTIFICATE_GATES=("--feature-gates=PodCertificateRequest=true,ClusterTrustBundle=true,ClusterTrustBundleProjection=true")
   POD_CERTIFICATE_APIS=("--runtime-config=certificates.k8s.io/v1alpha1=true,certificates.k8s.io/v1beta1=true")
-fi
+}
 
 # new_certificate NAME SUBJECT OPENSSL_OPTION...: writes NAME.crt and NAME.key. P-256, since RSA keys are slow to make.
 new_certificate() {
@@ -76,7 +76,8 @@ start_apiserver() {
   start_daemon kube-apiserver "$KUBERNETES/kube-apiserver" --etcd-servers="$ETCD" \
     --bind-address="$ADDRESS" --advertise-address="$ADDRESS" --secure-port=$APISERVER_PORT \
     --tls-cert-file="$STATE/apiserver.crt" --tls-private-key-file="$STATE/apiserver.key" \
-    --client-ca-file="$STATE/ca.crt" --token-auth-file="$STATE/tokens.csv" --authorization-mode=RBAC \
+    --client-ca-file="$STATE/ca.crt" --token-auth-file="$STATE/tokens.csv" \
+    --authorization-mode=Node,RBAC --enable-admission-plugins=NodeRestriction \
     --service-account-issuer=https://kubernetes.default.svc \
     --service-account-key-file="$STATE/service-account.key" \
     --service-account-signing-key-file="$STATE/service-account.key" \

@@ -1,8 +1,9 @@
 # shellcheck shell=bash
 # Runs checks to the end, whichever fail, and sums them up.
 
-REPORT=()
-REPORT_STATUS=0
+# A file, so that a check in the background can add to it.
+REPORT=$(mktemp)
+at_exit "rm -f \"\$REPORT\"*"
 
 # check NAME COMMAND...
 check() {
@@ -25,12 +26,9 @@ skip() {
   if [[ ${CI:-} == true ]]; then record "$1" FAILED "may not be skipped with CI=true: $2"; else record "$1" skipped "$2"; fi
 }
 
-record() {
-  [[ $2 != FAILED ]] || REPORT_STATUS=1
-  REPORT+=("$(printf '%-12s %-8s %s' "$@")")
-}
+record() { printf '%-12s %-8s %s\n' "$@" >>"$REPORT"; }
 
 finish_report() {
-  printf '%s\n' "" "=== summary" "${REPORT[@]}"
-  return $REPORT_STATUS
+  printf '\n=== summary\n%s\n' "$(<"$REPORT")"
+  ! grep -qE '^\S+ +FAILED' "$REPORT"
 }

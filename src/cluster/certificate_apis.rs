@@ -18,10 +18,13 @@ use crate::{
 
 const GROUP: &str = "certificates.k8s.io";
 
-/// The kinds that the cluster serves, each at the version that the API server prefers.
+/// The kinds that the cluster serves.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct CertificateApis {
+    /// At the oldest version that is served. That shows every request whole, while `v1` hides a bare public key.
     pub requests: Option<ApiResource>,
+    /// Each version at which those are served, the newest first.
+    pub request_versions: Vec<String>,
     pub trust_bundles: Option<ApiResource>,
     /// Whether some kubelet speaks another version, as during an upgrade. Only `enrollment: auto` checks this.
     pub has_other_kubelets: bool,
@@ -29,19 +32,24 @@ pub struct CertificateApis {
 
 impl CertificateApis {
     pub async fn discover(client: &Client, enrollment: Enrollment) -> Result<Self> {
-        let find = async |plural| {
-            Ok::<_, super::Error>(discover(client, GROUP, plural).await?.map(|(kind, _)| kind))
-        };
-        let requests = find("podcertificaterequests").await?;
-        let has_other_kubelets = match &requests {
-            Some(kind) if enrollment == Enrollment::Auto => {
+        let mut requests = discover(client, GROUP, "podcertificaterequests", usize::MAX).await?;
+        let request_versions: Vec<_> = requests.iter().map(|(kind, _)| kind.version.clone()).collect();
+        let has_other_kubelets = match request_versions.first() {
+            Some(newest) if enrollment == Enrollment::Auto => {
                 let speaks_it =
-                    |kubelet: &String| pod_certificate::version_of_kubelet(kubelet) == Some(&kind.version);
+                    |kubelet: &String| pod_certificate::version_of_kubelet(kubelet) == Some(newest);
                 !kubelet_versions(client).await?.iter().all(speaks_it)
             }
             _ => false,
         };
-        Ok(Self { requests, trust_bundles: find("clustertrustbundles").await?, has_other_kubelets })
+        let trust_bundles =
+            discover(client, GROUP, "clustertrustbundles", 1).await?.pop().map(|(kind, _)| kind);
+        Ok(Self {
+            requests: requests.pop().map(|(kind, _)| kind),
+            request_versions,
+            trust_bundles,
+            has_other_kubelets,
+        })
     }
 
     pub fn kubelet_support(&self, issuer_needs_csr: bool) -> Result<(), NoKubeletSupport> {
@@ -49,8 +57,9 @@ impl CertificateApis {
         if self.has_other_kubelets { Err(NoKubeletSupport::OtherKubelets) } else { Ok(()) }
     }
 
+    /// The newest that is served.
     pub fn request_version(&self) -> Option<&str> {
-        self.requests.as_ref().map(|kind| kind.version.as_str())
+        self.request_versions.first().map(String::as_str)
     }
 
     /// Whether our ClusterTrustBundle has every CA certificate among `roots`. True if the cluster does not

@@ -23,7 +23,7 @@ pub async fn first(
     fields: Option<String>,
     limit: u32,
 ) -> Result<Vec<ObjectMeta>> {
-    let Some((resource, namespaced)) = discover(client, &kind.group, &kind.resource).await? else {
+    let Some((resource, namespaced)) = discover(client, &kind.group, &kind.resource, 1).await?.pop() else {
         return Ok(Vec::new());
     };
     let api: Api<DynamicObject> = match namespace {
@@ -39,12 +39,14 @@ pub async fn first(
     objects.map_ok(|object| object.metadata).take(limit).try_collect().await
 }
 
-/// A version that isn't served gives the same 404 as a missing kind, so only discovery can tell.
+/// A version that isn't served gives the same 404 as a missing kind, so only discovery can tell. Returns up to
+/// `limit` versions, the preferred one first, and whether the kind is namespaced.
 pub(super) async fn discover(
     client: &Client,
     group: &str,
     plural: &str,
-) -> Result<Option<(ApiResource, bool)>> {
+    limit: usize,
+) -> Result<Vec<(ApiResource, bool)>> {
     let versions = if group.is_empty() {
         vec!["v1".to_owned()]
     } else {
@@ -53,6 +55,7 @@ pub(super) async fn discover(
         let served = found(client.request::<APIGroup>(request).await)?.unwrap_or_default();
         served.versions.into_iter().map(|version| version.group_version).collect()
     };
+    let mut kinds = Vec::new();
     for api_version in versions {
         let served = match group {
             "" => client.list_core_api_resources(&api_version).await?,
@@ -67,8 +70,11 @@ pub(super) async fn discover(
                 kind: resource.kind,
                 plural: resource.name,
             };
-            return Ok(Some((typed, resource.namespaced)));
+            kinds.push((typed, resource.namespaced));
+        }
+        if kinds.len() == limit {
+            break;
         }
     }
-    Ok(None)
+    Ok(kinds)
 }

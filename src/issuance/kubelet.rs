@@ -57,6 +57,10 @@ enum FixableRefusal {
     NoAddress,
     #[error("the pod has lost its annotation {}; put it back", annotations::NAME)]
     NameRemoved,
+    #[error(
+        "the request has its key in a field that this version of the API hides; have the API server serve v1beta1 too"
+    )]
+    HiddenKey,
     #[error("the kubelet takes no lifetime under an hour, and {0}")]
     Lifetime(#[source] LifetimeOutOfRange),
 }
@@ -139,18 +143,17 @@ impl KubeletRequest<'_> {
         if is_for { Ok(()) } else { Err(PermanentRefusal::NotThePods(reference.clone())) }
     }
 
-    fn key(&self) -> Result<SubjectKey, PermanentRefusal> {
+    fn key(&self) -> Result<SubjectKey, Error> {
         if let Some(key) = self.spec.unverified_user_annotations.iter().flatten().map(|(key, _)| key).next() {
-            return Err(PermanentRefusal::UserAnnotation(key.clone()));
+            return Err(PermanentRefusal::UserAnnotation(key.clone()).into());
         }
         let bytes = |field: &Option<k8s_openapi::ByteString>| field.clone().unwrap_or_default().0;
-        match bytes(&self.spec.stub_pkcs10_request) {
-            der if der.is_empty() => {
-                PublicKey::from_der(&bytes(&self.spec.pkix_public_key)).map(SubjectKey::Certified)
-            }
-            der => Csr::from_der(der).map(SubjectKey::Requested),
-        }
-        .map_err(PermanentRefusal::Key)
+        let key = match (bytes(&self.spec.stub_pkcs10_request), bytes(&self.spec.pkix_public_key)) {
+            (csr, _) if !csr.is_empty() => Csr::from_der(csr).map(SubjectKey::Requested),
+            (_, key) if !key.is_empty() => PublicKey::from_der(&key).map(SubjectKey::Certified),
+            _ => return Err(Error::forbidden(FixableRefusal::HiddenKey)),
+        };
+        Ok(key.map_err(PermanentRefusal::Key)?)
     }
 
     fn certificate(&self, pod: &Pod, reference: &PodRef, rules: &Rules) -> Result<CertificateSpec, Error> {
@@ -201,6 +204,7 @@ mod tests {
                 "a bare key",
             ),
             (json!({"stubPKCS10Request": csr}), "a CSR"),
+            (json!({"stubPKCS10Request": null}), "pending"),
             (json!({"stubPKCS10Request": bare}), "UnsupportedKeyType"),
             (
                 json!({"stubPKCS10Request": csr, "unverifiedUserAnnotations": {"a/b": ""}}),
@@ -214,7 +218,7 @@ mod tests {
                 Ok(SubjectKey::Certified(found)) if found.der_bytes() == key.der_bytes() => "a bare key",
                 Ok(SubjectKey::Requested(found)) if found.key.der_bytes() == key.der_bytes() => "a CSR",
                 Ok(_) => "another key",
-                Err(why) => why.reason(),
+                Err(why) => why.cause_as::<PermanentRefusal>().map_or("pending", PermanentRefusal::reason),
             };
             assert_eq!(found, expected, "{fields}");
         }

@@ -23,7 +23,7 @@ pub async fn follow(
             Ok(found) if found == *current.borrow() => {}
             Ok(found) => {
                 info!(
-                    pod_certificate_requests = found.request_version(),
+                    pod_certificate_requests = found.request_versions.join(","),
                     "the served certificate APIs have changed"
                 );
                 current.send_replace(found);

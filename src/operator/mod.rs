@@ -121,6 +121,13 @@ async fn serve_until(stop: impl Future<Output = ()>, context: &Context, sockets:
         let leader = leadership.leader.clone();
         until_shutdown.spawn("rollout-repair", async move { registrar.repair_during_rollout(leader).await });
     }
+    if let Some(pod) = context.flags.pod_name.clone() {
+        let Context { client, installation, events, .. } = context;
+        until_shutdown.spawn(
+            "peers",
+            crate::controller::peers::run(client.clone(), installation.clone(), pod, events.clone()),
+        );
+    }
     tokio::select! {
         failure = tasks.failure() => return Err(failure),
         failure = until_shutdown.failure() => return Err(failure),

@@ -1,5 +1,7 @@
 //! Whether the cluster and its kubelets can do `enrollment: podCertificate`.
 
+use std::collections::BTreeMap;
+
 use futures::{StreamExt, TryStreamExt, stream};
 use k8s_openapi::api::core::v1::Node;
 use kube::{Api, Client, ResourceExt, api::ListParams};
@@ -7,66 +9,163 @@ use serde_json::Value;
 
 use super::{Error, Finding, Outcome};
 use crate::{
-    cluster::{self, certificate_apis::CertificateApis, events},
+    cluster::{self, certificate_apis::CertificateApis, events, pods},
     config::{Config, Enrollment},
-    policy::pod_certificate,
+    policy::pod_certificate::{self, NoKubeletSupport},
     text::summarize,
-    workload::pod::Pod,
+    workload::{metadata::Metadata, pod::Pod},
 };
 
 const GATE: &str = "PodCertificateRequest";
 const FIX: &str = "run a kubelet of the same version as the API server, with the feature gate PodCertificateRequest on, or give such pods the annotation \
                    gatehouse.dev/enrollment=serviceAccount";
+const BEFORE_1_35: &str = "Kubernetes 1.35 drops v1alpha1, so delete the answered PodCertificateRequests just before you upgrade the control \
+                           plane, and expect no renewal on a node until its kubelet is upgraded too";
+
+/// What keeps a node from serving such pods. The worst comes first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Obstacle {
+    TooOld,
+    VersionNotServed(&'static str),
+    SendsNoCsr,
+    NoGate,
+    NoAnswer,
+    /// It works, for as long as the API server keeps the version before its newest.
+    Behind,
+}
 
 pub async fn check(client: &Client, config: &Config) -> Finding {
     let apis = CertificateApis::discover(client, config.enrollment).await?;
-    let is_in_use = matches!(config.enrollment, Enrollment::PodCertificate | Enrollment::Auto);
-    if let Err(why) = apis.kubelet_support(config.issuer().needs_csr()) {
+    let needs_csr = config.issuer().needs_csr();
+    let support = apis.kubelet_support(needs_csr);
+    let fallback = |why| {
         let outcome =
             if config.enrollment == Enrollment::PodCertificate { Outcome::Failed } else { Outcome::Ok };
-        return outcome.with(format!("every pod gets the agent, as {why}"));
-    }
-    let version = apis.request_version().unwrap_or_default();
-    let nodes = Api::<Node>::all(client.clone()).list(&ListParams::default()).await?;
-    let answers: Vec<_> =
-        stream::iter(&nodes).map(|node| has_gate(client, node, version)).buffered(16).try_collect().await?;
-    let with = |answer| {
-        let chosen = nodes.iter().zip(&answers).filter(|(_, found)| **found == answer);
-        Some(chosen.map(|(node, _)| node.name_any()).collect::<Vec<_>>()).filter(|names| !names.is_empty())
+        (outcome, format!("every pod gets the agent, as {why}"))
     };
-    match (with(Some(false)), with(None)) {
-        (Some(lacking), _) => if is_in_use { Outcome::Failed } else { Outcome::Warning }.with(format!(
-            "pods with `enrollment: podCertificate` never start on {}; {FIX}",
-            summarize(&lacking, ", ")
-        )),
-        (_, Some(silent)) => Outcome::Warning
-            .with(format!("the kubelet's feature gates can't be read on {}", summarize(&silent, ", "))),
-        _ => Outcome::Ok.with(format!("the API is served at {version}, and every kubelet uses it")),
+    if let Err(why @ (NoKubeletSupport::NotServed | NoKubeletSupport::NeedsCsr)) = support {
+        return Ok(fallback(why));
+    }
+    let nodes = Api::<Node>::all(client.clone()).list(&ListParams::default()).await?;
+    let look =
+        async |node| Ok::<_, Error>((obstacle(client, node, &apis, needs_csr).await?, node.name_any()));
+    let found: Vec<_> = stream::iter(&nodes).map(look).buffered(16).try_collect().await?;
+    let mut blocked = BTreeMap::<_, Vec<_>>::new();
+    for (obstacle, node) in found {
+        if let Some(obstacle) = obstacle {
+            blocked.entry(obstacle).or_default().push(node);
+        }
+    }
+
+    let is_configured = matches!(config.enrollment, Enrollment::PodCertificate | Enrollment::Auto);
+    let version = apis.request_version().unwrap_or_default();
+    let is_alpha = version == "v1alpha1";
+    let pods = if !blocked.is_empty() || (is_alpha && !is_configured) {
+        pods_by_node(client).await?
+    } else {
+        BTreeMap::new()
+    };
+    let mut findings: Vec<_> = support.as_ref().err().copied().map(fallback).into_iter().collect();
+    for (obstacle, nodes) in &blocked {
+        let affected: Vec<_> = nodes.iter().filter_map(|node| pods.get(node)).flatten().cloned().collect();
+        let outcome = match obstacle {
+            Obstacle::Behind => Outcome::Ok,
+            Obstacle::NoAnswer => Outcome::Warning,
+            _ if support.is_err() && affected.is_empty() => continue,
+            _ if is_configured => Outcome::Failed,
+            // A team can choose this mode for itself, which must not fail the check for an admin who has not.
+            _ => Outcome::Warning,
+        };
+        let pods = if affected.is_empty() {
+            String::new()
+        } else {
+            format!(" (that affects {})", summarize(&affected, ", "))
+        };
+        findings.push((outcome, obstacle.explain(&summarize(nodes, ", ")) + &pods));
+    }
+    if findings.is_empty() {
+        findings.push((Outcome::Ok, format!("the API is served at {version}, and every kubelet uses it")));
+    }
+    if is_alpha && (is_configured || !pods.is_empty()) {
+        findings.push((Outcome::Warning, BEFORE_1_35.into()));
+    } else if version == "v1beta1" {
+        findings.push((Outcome::Ok, "keep serving v1beta1 until every kubelet runs 1.37".into()));
+    }
+    let (outcomes, messages): (Vec<_>, Vec<_>) = findings.into_iter().unzip();
+    outcomes.into_iter().fold(Outcome::Ok, Outcome::max).with(messages.join("; "))
+}
+
+impl Obstacle {
+    fn explain(self, nodes: &str) -> String {
+        let pods = "pods with `enrollment: podCertificate`";
+        match self {
+            Self::TooOld => format!(
+                "{pods} start without their key and certificate on {nodes}, where the kubelet is older than 1.34; {FIX}"
+            ),
+            Self::VersionNotServed("v1beta1") => format!(
+                "{pods} can't start or renew on {nodes}, where the kubelet uses v1beta1; upgrade it, or run the API server with --runtime-config=certificates.k8s.io/v1beta1=true"
+            ),
+            Self::VersionNotServed(version) => {
+                format!("{pods} can't start or renew on {nodes}, where the kubelet uses {version}; {FIX}")
+            }
+            Self::SendsNoCsr => format!(
+                "{pods} can't start or renew on {nodes}, where the kubelet sends no CSR for step-ca to sign; {FIX}"
+            ),
+            Self::Behind => format!("keep serving v1beta1, which the kubelet uses on {nodes}"),
+            Self::NoGate => format!("{pods} never start on {nodes}; {FIX}"),
+            Self::NoAnswer => format!("the kubelet's feature gates can't be read on {nodes}"),
+        }
     }
 }
 
-/// Whether the node's kubelet can use PodCertificateRequests at `version`, or `None` if it does not answer.
-async fn has_gate(client: &Client, node: &Node, version: &str) -> Result<Option<bool>, Error> {
+async fn obstacle(
+    client: &Client,
+    node: &Node,
+    apis: &CertificateApis,
+    needs_csr: bool,
+) -> Result<Option<Obstacle>, Error> {
     let info = node.status.as_ref().and_then(|status| status.node_info.as_ref());
-    let spoken = pod_certificate::version_of_kubelet(info.map_or("", |info| &info.kubelet_version));
-    // A server with `v1` may serve the one before it too, and then the gate decides.
-    if spoken != Some(version) && (spoken, version) != (Some("v1beta1"), "v1") {
-        return Ok(Some(false));
+    let Some(kubelet) = info.map(|info| &info.kubelet_version).filter(|it| !it.is_empty()) else {
+        return Ok(Some(Obstacle::NoAnswer));
+    };
+    let Some(spoken) = pod_certificate::version_of_kubelet(kubelet) else {
+        return Ok(Some(Obstacle::TooOld));
+    };
+    if !apis.request_versions.iter().any(|served| served == spoken) {
+        return Ok(Some(Obstacle::VersionNotServed(spoken)));
+    }
+    if needs_csr && kubelet.starts_with("v1.35.") {
+        return Ok(Some(Obstacle::SendsNoCsr));
     }
     let request =
         http::Request::get(format!("/api/v1/nodes/{}/proxy/configz", node.name_any())).body(Vec::new())?;
     let config = match client.request::<Value>(request).await.map_err(cluster::Error::from) {
         Err(error) if error.code() == Some(403) => return Err(error.into()),
-        answer => answer.ok(),
+        Err(_) => return Ok(Some(Obstacle::NoAnswer)),
+        Ok(config) => config,
     };
-    Ok(config.map(|config| {
-        let gates = &config["kubeletconfig"]["featureGates"];
-        gates[GATE].as_bool().unwrap_or(match spoken {
-            Some("v1alpha1") => gates["AllAlpha"] == true,
-            Some("v1beta1") => gates["AllBeta"] == true,
-            _ => true,
-        })
-    }))
+    let gates = &config["kubeletconfig"]["featureGates"];
+    let has_gate = gates[GATE].as_bool().unwrap_or(match spoken {
+        "v1alpha1" => gates["AllAlpha"] == true,
+        "v1beta1" => gates["AllBeta"] == true,
+        _ => true,
+    });
+    let is_behind = apis.request_version() != Some(spoken);
+    Ok(if has_gate { is_behind.then_some(Obstacle::Behind) } else { Some(Obstacle::NoGate) })
+}
+
+/// The pods whose key the kubelet holds.
+async fn pods_by_node(client: &Client) -> Result<BTreeMap<String, Vec<String>>, Error> {
+    let mut found = BTreeMap::<_, Vec<_>>::new();
+    let visit = |pod: Pod| {
+        if pod.is_served_by_kubelet() && !pod.has_finished() {
+            let Metadata { namespace, name, .. } = pod.metadata;
+            let name = format!("{}/{}", namespace.unwrap_or_default(), name.unwrap_or_default());
+            found.entry(pod.spec.node_name.unwrap_or_default()).or_default().push(name);
+        }
+    };
+    pods::for_each(client, None, visit).await?;
+    Ok(found)
 }
 
 /// Explains why a pod has neither a certificate nor a refusal on record. This needs only a namespace admin's rights.
@@ -75,6 +174,11 @@ pub async fn explain_wait(client: &Client, namespace: &str, pod: &Pod) -> Findin
         return Outcome::Failed
             .with("the pod is not scheduled yet; `kubectl describe pod` says what it waits for");
     };
+    if pod.status.phase.as_deref() == Some("Running") {
+        return Outcome::Failed.with(format!(
+            "the pod runs with no certificate on record; if it lacks its files, the kubelet of node {node} is older than 1.34, so {FIX}"
+        ));
+    }
     let uid = pod.metadata.uid.as_deref().unwrap_or_default();
     let failed_mounts = format!("involvedObject.uid={uid},reason=FailedMount");
     let last = events::latest(client, namespace, &failed_mounts).await?.and_then(|event| event.message);

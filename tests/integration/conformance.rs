@@ -9,7 +9,7 @@ use crate::{
     pod_certificates::{answer, ask},
     service_secrets::service,
     support::{
-        Scratch, assert_has,
+        Scratch, assert_has, is_at_least,
         judges::{folder, judge},
         kube::{annotated, at, pod},
         kubelet::{on_node, request_for},
@@ -187,5 +187,5 @@ fn from_step_ca() {
     site.upgrade(&step_ca.values(json!({"enrollment": "serviceAccount"})));
     let operator = site.replica(&[]);
     operator.await_log(&["found the provisioner's key"]);
-    assert_all_accepted(&site, false);
+    assert_all_accepted(&site, is_at_least("1.37"));
 }

@@ -257,6 +257,31 @@ fn the_operators_account_can_change_only_the_record_on_a_pod() {
 }
 
 #[test]
+fn the_operators_account_can_mark_only_its_own_replicas_and_only_as_not_ready() {
+    let site = Site::install("");
+    let operator = site.impersonating(OPERATOR_USER);
+    let ready = |status| json!({"status": {"conditions": [{"type": "Ready", "status": status}]}});
+    let write = |namespace, name, change: &Value| {
+        operator.patch(&at(namespace, &format!("pods/{name}/status?dryRun=All")), change)
+    };
+    site.create(&at("shop", "serviceaccounts"), &json!({"metadata": {"name": "gatehouse"}})).unwrap();
+    site.create(&at("gatehouse", "serviceaccounts"), &json!({"metadata": {"name": "other"}})).unwrap();
+    for (namespace, account) in [("shop", "gatehouse"), ("gatehouse", "other"), ("gatehouse", "gatehouse")] {
+        let pod = with(pod(account, ""), &json!({"spec": {"serviceAccountName": account}}));
+        site.create(&at(namespace, "pods"), &pod).unwrap();
+    }
+    for (namespace, name, change) in [
+        ("shop", "gatehouse", ready("False")),
+        ("gatehouse", "other", ready("False")),
+        ("gatehouse", "gatehouse", ready("True")),
+        ("gatehouse", "gatehouse", with(ready("False"), &json!({"status": {"podIP": "10.0.0.1"}}))),
+    ] {
+        await_refusal(&["nothing on a pod but the record"], || write(namespace, name, &change));
+    }
+    write("gatehouse", "gatehouse", &ready("False")).unwrap();
+}
+
+#[test]
 fn a_message_quotes_only_the_start_of_a_long_value() {
     let (site, _operator) = Site::start("");
     let (caller, long) = (Caller::new(&site, None), "x".repeat(50_000));

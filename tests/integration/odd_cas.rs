@@ -5,12 +5,13 @@ use serde_json::json;
 use crate::{
     ca::tls_secret,
     local_pod::LocalPod,
-    pod_certificates::{self, TRUST_BUNDLE},
+    pod_certificates,
     service_secrets::{entry, service},
     support::{
         Scratch, assert_has, eventually, has,
         judges::{folder, judge},
         kube::{WORKLOAD_CA, annotated, at, pod},
+        kubelet::trust_bundle,
         openssl::{self, CA, P256, Pair},
         site::Site,
         text, unbase64, until,
@@ -199,7 +200,7 @@ fn one_bad_root_spoils_nothing() {
     site.create(&at("gatehouse", "configmaps"), &map).unwrap();
 
     let wanted = [&*own, &plain, &both].concat();
-    let anchors = || text(&site.await_object(TRUST_BUNDLE)["spec"]["trustBundle"]).to_owned();
+    let anchors = || text(&site.await_object(&trust_bundle())["spec"]["trustBundle"]).to_owned();
     until("the good roots", || site.bundle("shop") == wanted && anchors() == wanted);
     assert_has(site.gatehouse(&["status"]).unwrap_err(), &bad.each_ref().map(|(_, why)| *why));
     site.await_event("gatehouse", "AdditionalRootsUnusable", &["entry `a`", "is left out", bad[0].1]);
@@ -248,7 +249,7 @@ fn a_version_1_root_signs_and_the_retired_root_does_not_stay_in_the_cluster_trus
     site.plane.command("serve-pod-certificates");
     supply(&site, &first, &first.pem);
     let _operator = site.replica(&[]);
-    site.await_object(TRUST_BUNDLE);
+    site.await_object(&trust_bundle());
     let (dir, request) = (Scratch::new(), openssl::request("/CN=Ancient", &[P256]));
     let pem = openssl::filter(
         &["x509", "-req", "-signkey", &dir.write("key", &request.key), "-days", "30"],
@@ -258,7 +259,7 @@ fn a_version_1_root_signs_and_the_retired_root_does_not_stay_in_the_cluster_trus
     supply(&site, &openssl::certificate("/CN=Issuing", Some(&root), &[P256, CA]), &root.pem);
     site.end_wait("switch-at");
     site.end_wait("retire-at");
-    site.await_gone(TRUST_BUNDLE);
+    site.await_gone(&trust_bundle());
     site.await_status(&["warning  CA files", "`Ancient` is a version 1 certificate"]);
     assert_eq!(judge(&[&files_of_a_pod(&site, "web")])[0][..3], ["ok"; 3]);
 }

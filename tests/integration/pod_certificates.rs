@@ -3,10 +3,10 @@
 use serde_json::{Value, json};
 
 use crate::support::{
-    assert_has, eventually, has, items,
+    assert_has, eventually, has, is_at_least, items,
     kube::{NAMESPACES, annotated, at, pod, with},
-    kubelet::{hand_written, on_node, projection, request, requests},
-    openssl,
+    kubelet::{hand_written, on_node, projection, request, request_with_bare_key, requests, trust_bundle},
+    kubernetes, openssl,
     operator::Operator,
     process::{run, tool},
     project,
@@ -18,8 +18,6 @@ use crate::support::{
 const VALUES: &str = "config: {enrollment: podCertificate}";
 const ENROLLMENT: &str = "gatehouse.dev/enrollment";
 const SANS: &str = "autocert.step.sm/sans";
-pub const TRUST_BUNDLE: &str =
-    "/apis/certificates.k8s.io/v1beta1/clustertrustbundles/gatehouse.dev:workload:roots";
 
 pub fn start(values: &str) -> (Site, Operator) {
     let site = Site::empty();
@@ -202,7 +200,16 @@ fn a_team_cannot_keep_a_request_pending_until_the_kubelet_crashes() {
         team.patch(&path, &annotated(json!({}), &edit)).unwrap();
         let request = ask(&site, &pod, &json!({}));
         backdate(&site, &request);
-        assert_has(&answer(&site, &request)["conditions"], &["Denied", "TimedOut", cause]);
+        if is_at_least("1.35") {
+            // These kubelets ask again when a request is deleted, so it stays pending until the team relents.
+            let failure =
+                || site.get(&path).unwrap()["metadata"]["annotations"]["gatehouse.dev/last-failure"].take();
+            eventually("the refusal", || has(failure(), &[cause]));
+            team.patch(&path, &annotated(json!({}), &[(SANS, "web.shop.svc")])).unwrap();
+            chain(&site, &request);
+        } else {
+            assert_has(&answer(&site, &request)["conditions"], &["Denied", "TimedOut", cause]);
+        }
     }
 
     // A pod that is past the limits of admission can still be read, so it gets its answer.
@@ -260,6 +267,9 @@ fn a_refusal_that_comes_after_another_replica_has_signed_is_not_recorded() {
 #[test]
 fn follows_the_cluster_as_it_starts_to_serve_the_api_and_its_kubelets_catch_up() {
     let site = Site::empty();
+    if is_at_least("1.37") {
+        site.plane.command("start-apiserver --feature-gates=PodCertificateRequest=false");
+    }
     let values = site.files.write("refused.yaml", VALUES);
     let install = site.helm(&["install", "gatehouse", &project("charts/gatehouse"), "-f", &values]);
     assert_has(install.unwrap_err(), &["does not serve PodCertificateRequests", "Set it to auto"]);
@@ -293,8 +303,11 @@ fn follows_the_cluster_as_it_starts_to_serve_the_api_and_its_kubelets_catch_up()
     )
     .unwrap();
     await_agent(true);
-    site.patch("/api/v1/nodes/old/status", &json!({"status": {"nodeInfo": {"kubeletVersion": "v1.34.3"}}}))
-        .unwrap();
+    site.patch(
+        "/api/v1/nodes/old/status",
+        &json!({"status": {"nodeInfo": {"kubeletVersion": format!("v{}", kubernetes())}}}),
+    )
+    .unwrap();
     await_agent(false);
 }
 
@@ -302,9 +315,9 @@ fn follows_the_cluster_as_it_starts_to_serve_the_api_and_its_kubelets_catch_up()
 fn the_cluster_trust_bundle_is_repaired_and_holds_up_a_rotation() {
     let (site, _operator) = start("");
     let is_current =
-        || site.get(TRUST_BUNDLE).is_ok_and(|it| it["spec"]["trustBundle"] == site.bundle("shop"));
+        || site.get(&trust_bundle()).is_ok_and(|it| it["spec"]["trustBundle"] == site.bundle("shop"));
     until("the bundle", is_current);
-    site.delete(TRUST_BUNDLE).unwrap();
+    site.delete(&trust_bundle()).unwrap();
     until("its repair", is_current);
 
     let rules = site.revoke("patch", "clustertrustbundles");
@@ -321,17 +334,60 @@ fn the_cluster_trust_bundle_is_repaired_and_holds_up_a_rotation() {
 }
 
 #[test]
-fn with_step_ca_a_pod_gets_the_agent_as_this_kubelet_sends_no_csr() {
+fn step_ca_signs_only_for_a_kubelet_that_sends_a_csr() {
     let site = Site::empty();
     site.plane.command("serve-pod-certificates");
     let step_ca = StepCa::init(&site.plane.address, 9443);
     step_ca.store_password(&site);
     site.upgrade(&step_ca.values(json!({"enrollment": "podCertificate"})));
     let (_process, _operator) = (step_ca.start(), site.replica(&[]));
+    if is_at_least("1.37") {
+        let web = site.create(&at("shop", "pods"), &on_node(pod("web", "web.shop.svc"))).unwrap();
+        let own = site.create(&at("shop", "pods"), &hand_written(pod("own", ""))).unwrap();
+        for (pod, names) in
+            [(web, "DNS:web.shop.svc"), (own, "URI:spiffe://cluster.local/ns/shop/sa/default")]
+        {
+            assert_eq!(openssl::sans(&chain(&site, &ask(&site, &pod, &json!({})))), names);
+        }
+        return;
+    }
     let web = pod("web", "web.shop.svc").to_string();
     assert_has(site.apply(&web, &["-n", "shop"]).unwrap(), &["gets the agent", "step-ca signs only CSRs"]);
     assert_has(site.gatehouse(&["status"]).unwrap_err(), &["every pod gets the agent"]);
     let own = site.create(&at("shop", "pods"), &hand_written(pod("own", ""))).unwrap();
     ask(&site, &own, &json!({}));
     site.await_event("shop", "CertificatePending", &["step-ca signs only CSRs"]);
+}
+
+/// Needs Kubernetes 1.37.
+#[test]
+fn an_older_kubelets_request_is_signed_at_the_version_that_shows_its_key() {
+    const SERVE_BOTH: &str = "start-apiserver --runtime-config=certificates.k8s.io/v1beta1=true";
+    let site = Site::install(VALUES);
+    site.plane.command(SERVE_BOTH);
+    let operator = site.replica(&[]);
+    let web = site.create(&at("shop", "pods"), &on_node(pod("web", "web.shop.svc"))).unwrap();
+    let ask_as_before = || {
+        let request = request_with_bare_key(&web, &openssl::request("/", &[openssl::P256]).key);
+        let created = site.create(&requests("shop").replace("/v1/", "/v1beta1/"), &request).unwrap();
+        format!("{}/{}", requests("shop"), text(&created["metadata"]["name"]))
+    };
+    chain(&site, &ask_as_before());
+    chain(&site, &ask(&site, &web, &json!({})));
+
+    operator.stop();
+    let hidden = ask_as_before();
+    site.plane.command("start-apiserver");
+    let _operator = site.replica(&[]);
+    site.await_event("shop", "CertificatePending", &["this version of the API hides"]);
+    let node = json!({"metadata": {"name": "node"}, "status": {"nodeInfo": {"kubeletVersion": "v1.35.4"}}});
+    site.create("/api/v1/nodes", &node).unwrap();
+    site.await_status(&[
+        "FAILED   kubelets",
+        "can't start or renew on node",
+        "v1beta1=true",
+        "affects shop/web",
+    ]);
+    site.plane.command(SERVE_BOTH);
+    chain(&site, &hidden);
 }

@@ -10,13 +10,14 @@ use crate::{
     ca::tls_secret,
     ca_injection,
     local_pod::LocalPod,
-    pod_certificates::{self, TRUST_BUNDLE},
+    pod_certificates,
     service_secrets::{entry, service},
     support::{
         assert_has,
         authority::{self, AUDIENCE},
         eventually, has, items,
         kube::{Kube, WORKLOAD_CA, annotated, assert_refused, at, await_refusal, pod, send, with},
+        kubelet::trust_bundle,
         openssl::{self, CA, P256},
         operator::Operator,
         process::{run, tool},
@@ -147,7 +148,7 @@ fn cannot_add_a_root_or_have_the_ca_set_aside() {
         // Once the old signer is lost, the order of the roots depends on whether the switch has happened.
         let is_expected = |roots: &str| blocks(roots) == blocks(expected);
         until(case, || {
-            let wide = site.await_object(TRUST_BUNDLE)["spec"]["trustBundle"].take();
+            let wide = site.await_object(&trust_bundle())["spec"]["trustBundle"].take();
             [&site.bundle("shop"), &site.bundle("gatehouse"), text(&wide)].into_iter().all(is_expected)
         });
         until("the injected roots", || {

@@ -27,8 +27,9 @@ static INSTALLED: RwLock<Option<String>> = RwLock::new(None);
 
 /// What users install is an archive, away from the checkout.
 pub static CHART: LazyLock<String> = LazyLock::new(|| {
-    let folder = env!("CARGO_TARGET_TMPDIR");
-    run(tool("helm").args(["package", &project("charts/gatehouse"), "--destination", folder])).unwrap();
+    // The tests of another node may be running too.
+    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap().keep().display().to_string();
+    run(tool("helm").args(["package", &project("charts/gatehouse"), "--destination", &folder])).unwrap();
     format!("{folder}/gatehouse-{}.tgz", env!("CARGO_PKG_VERSION"))
 });
 
@@ -161,13 +162,6 @@ impl Deref for Cluster {
 /// Signals the process of a container, behind the kubelet's back.
 pub fn signal_container(id: &str, signal: &str) -> Result<String, String> {
     ctr(&["tasks", "kill", "--signal", signal, id.trim_start_matches("containerd://")])
-}
-
-/// The kubelet keeps pods' keys in memory alone, so afterwards it asks for every certificate again.
-pub fn restart_kubelet(flags: &str) {
-    let kubeconfig = std::path::PathBuf::from(std::env::var("GATEHOUSE_TEST_NODE").unwrap());
-    std::fs::write(kubeconfig.with_file_name("restart-kubelet"), format!("{flags}\n")).unwrap();
-    assert_eq!(std::fs::read_to_string(kubeconfig.with_file_name("restarted")).unwrap(), "ok\n");
 }
 
 pub fn ctr(args: &[&str]) -> Result<String, String> {

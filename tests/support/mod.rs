@@ -13,6 +13,7 @@ pub mod kube;
 pub mod kubelet;
 pub mod manual;
 pub mod mtls;
+pub mod node;
 pub mod openssl;
 pub mod operator;
 pub mod plane;
@@ -38,16 +39,23 @@ const PATIENCE: Duration = Duration::from_mins(2);
 
 /// Polls until `attempt` succeeds, and fails with its last error.
 #[track_caller]
-pub fn eventually<T, E: Debug>(what: &str, mut attempt: impl FnMut() -> Result<T, E>) -> T {
+pub fn eventually<T, E: Debug>(what: &str, attempt: impl FnMut() -> Result<T, E>) -> T {
+    eventually_within(PATIENCE, what, attempt)
+}
+
+#[track_caller]
+pub fn eventually_within<T, E: Debug>(
+    patience: Duration,
+    what: &str,
+    mut attempt: impl FnMut() -> Result<T, E>,
+) -> T {
     let started = Instant::now();
     loop {
         match attempt() {
             Ok(done) => return done,
-            Err(error) => assert!(started.elapsed() < PATIENCE, "gave up waiting for {what}: {error:?}"),
+            Err(error) => assert!(started.elapsed() < patience, "gave up waiting for {what}: {error:?}"),
         }
-        std::thread::sleep(
-            (started.elapsed() / 10).clamp(Duration::from_millis(20), Duration::from_millis(300)),
-        );
+        std::thread::sleep((started.elapsed() / 10).clamp(Duration::from_millis(20), patience / 400));
     }
 }
 
@@ -87,6 +95,15 @@ pub fn base64(text: &str) -> String {
 #[track_caller]
 pub fn unbase64(value: &Value) -> String {
     String::from_utf8(BASE64_STANDARD.decode(text(value)).unwrap()).unwrap()
+}
+
+/// The version of the test clusters, such as `1.34.3`.
+pub fn kubernetes() -> String {
+    std::env::var("KUBERNETES_VERSION").unwrap_or("1.34.3".into())
+}
+
+pub fn is_at_least(version: &str) -> bool {
+    *kubernetes() >= *version
 }
 
 /// A file of the project.

@@ -17,6 +17,13 @@ spec:
         {{- toYaml . | nindent 8 }}
       {{- end }}
     {{- end }}
+    # The replicas probe each other.
+    - ports:
+        - port: metrics
+      from:
+        - podSelector:
+            matchLabels:
+              {{- include "gatehouse.selectorLabels" . | nindent 14 }}
     # For `helm test`.
     - ports:
         - port: authority

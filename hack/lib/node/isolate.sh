@@ -2,11 +2,9 @@
 # Furnishes the node's fresh namespaces, so that nothing it starts changes the machine.
 
 isolate() {
-  echo node >/proc/sys/kernel/hostname
+  echo "$NODE_NAME" >/proc/sys/kernel/hostname
   isolate_files
   mask_kernel_settings
-  remount_cgroups
-  if cgroup_v2; then delegate_cgroups; fi
   create_network
 }
 
@@ -43,8 +41,6 @@ create_network() {
   ip link add pods address 02:00:00:00:00:01 type bridge
   ip address add "$ADDRESS/${POD_RANGE#*/}" dev pods
   ip link set pods up
-  # It leads nowhere, but a packet for a Service needs some route before iptables gets to redirect it.
-  ip route add default dev pods
   echo 1 >/proc/sys/net/ipv4/ip_forward
   echo 1 >/proc/sys/net/bridge/bridge-nf-call-iptables
 }

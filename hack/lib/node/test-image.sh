@@ -6,7 +6,7 @@ readonly TEST_IMAGE=localhost/busybox:test
 load_test_image() {
   local work=$STATE/test-image applet container
   local files=$work/files buildah=(buildah --root "$work/storage" --storage-driver vfs)
-  mkdir -p "$files"/{bin,lib,tmp}
+  mkdir -p "$files"/{bin,lib,tmp} "$STATE/images"
   chmod 1777 "$files/tmp"
   copy_program busybox "$files"
   copy_program openssl "$files"
@@ -17,8 +17,8 @@ load_test_image() {
   # Process 1 ignores SIGTERM unless it handles it, and each pod would then sit out its grace period.
   "${buildah[@]}" config --env PATH=/bin --env LD_LIBRARY_PATH=/lib --env OPENSSL_CONF=/dev/null \
     --cmd '["sh", "-c", "trap exit TERM; sleep 2147483647 & wait"]' "$container"
-  "${buildah[@]}" commit --quiet "$container" "docker-archive:$work/image.tar:$TEST_IMAGE"
-  ctr -n k8s.io images import "$work/image.tar"
+  "${buildah[@]}" commit --quiet "$container" "docker-archive:$STATE/images/test.tar:$TEST_IMAGE"
+  ctr -n k8s.io images import "$STATE/images/test.tar"
 }
 
 # copy_program NAME ROOT: with its libraries, and its loader at the path that it asks for.

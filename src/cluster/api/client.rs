@@ -3,9 +3,17 @@
 use std::{sync::Arc, time::Duration};
 
 use http::{Request, Response, StatusCode};
-use kube::{Client, client::Body};
+use hyper_timeout::TimeoutConnector;
+use hyper_util::{
+    client::legacy::{self, connect::HttpConnector},
+    rt::{TokioExecutor, TokioTimer},
+};
+use kube::{
+    Client,
+    client::{Body, ConfigExt},
+};
 use tokio::time::{Instant, sleep_until, timeout_at};
-use tower::BoxError;
+use tower::{BoxError, ServiceBuilder};
 
 use super::error::{Error, Result};
 use crate::https::retry_after;
@@ -13,6 +21,10 @@ use crate::https::retry_after;
 /// The API server's own limit. It reads a page whole before it answers, and a team can make that take long. A list
 /// that gave up sooner would start over, and never reach the namespaces after that team's.
 const PAGE_DEADLINE: Duration = Duration::from_mins(1);
+/// When the kernel gives up on a request that has not arrived. A leader that is cut off stops five seconds before another
+/// takes over, and its last writes must not arrive once the network is back.
+#[cfg(target_os = "linux")]
+const UNDELIVERED: Duration = Duration::from_secs(4);
 
 #[derive(Debug, thiserror::Error)]
 enum DeadlineError {
@@ -43,16 +55,34 @@ pub fn connect_for_lists(config: &kube::Config, deadline: Duration) -> Result<Cl
 }
 
 fn paced(config: &kube::Config, deadline: Duration, page_deadline: Duration) -> Result<Client> {
-    let mut config = config.clone();
-    // kube would also repeat a POST after a 503 or 504, when it may have been carried out.
-    config.default_retry = false;
-    config.connect_timeout = Some(deadline);
+    let paced = Arc::new(Paced { inner: transport(config, deadline)?, deadline, page_deadline });
+    Ok(Client::new(tower::service_fn(move |request| paced.clone().send(request)), &config.default_namespace))
+}
+
+/// kube's own client can't set socket options. It also repeats a POST after a 503, when that may have been carried out.
+fn transport(config: &kube::Config, deadline: Duration) -> kube::Result<Client> {
+    if let Some(url) = &config.proxy_url {
+        return Err(kube::Error::ProxyProtocolUnsupported { proxy_url: Box::new(url.clone()) });
+    }
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    tcp.set_nodelay(true);
+    #[cfg(target_os = "linux")]
+    tcp.set_tcp_user_timeout(Some(UNDELIVERED));
+    let mut connector = TimeoutConnector::new(config.rustls_https_connector_with_connector(tcp)?);
+    connector.set_connect_timeout(Some(deadline));
     // For a body that stalls. A quiet watch lasts up to 290 s, so this can't be less.
-    config.read_timeout = Some(Duration::from_secs(310));
-    config.reset_reader_on_write = true;
-    let namespace = config.default_namespace.clone();
-    let paced = Arc::new(Paced { inner: Client::try_from(config)?, deadline, page_deadline });
-    Ok(Client::new(tower::service_fn(move |request| paced.clone().send(request)), namespace))
+    connector.set_read_timeout(Some(Duration::from_secs(310)));
+    connector.set_reset_reader_on_write(true);
+    let service = ServiceBuilder::new()
+        .layer(config.base_uri_layer())
+        .option_layer(config.auth_layer()?)
+        .layer(config.extra_headers_layer()?)
+        .map_err(BoxError::from)
+        .service(
+            legacy::Client::builder(TokioExecutor::new()).pool_timer(TokioTimer::new()).build(connector),
+        );
+    Ok(Client::new(service, &config.default_namespace))
 }
 
 impl Paced {

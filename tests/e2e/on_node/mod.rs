@@ -3,8 +3,10 @@
 
 mod crashes;
 mod deadline;
+mod nodes;
 mod pod_certificates;
 mod recipes;
+mod slow;
 mod step_ca;
 mod upgrade;
 mod vault;

@@ -6,12 +6,14 @@ use crate::{
     pods::assert_a_job_finishes,
     support::{
         assert_has,
-        cluster::{Cluster, restart_kubelet},
+        cluster::{Cluster, signal_container},
         eventually, has, items,
         kube::{annotated, with},
-        mtls, openssl,
+        mtls,
+        node::restart_kubelet,
+        openssl,
         process::{run, tool},
-        space::{Space, app, gated, with_container},
+        space::{CERTS, Space, app, gated, with_container},
         text, until,
     },
     tokenless::assert_members_have_their_own_names,
@@ -64,6 +66,55 @@ fn a_guaranteed_restricted_pod_gets_its_files_and_nothing_else() {
     cluster.kubectl(&[&copy[..], &["--keep-annotations", "--profile=restricted"]].concat()).unwrap();
     space.await_started("copy");
     assert_eq!(openssl::sans(&space.first_chain("copy")), "DNS:web.kubelet.svc");
+}
+
+#[test]
+fn the_kubelet_makes_each_type_of_key() {
+    let cluster = Cluster::shared(VALUES);
+    let space = cluster.space("key-types");
+    let types = [
+        ("ec-p256", "P-256"),
+        ("rsa-3072", "(3072 bit)"),
+        ("rsa-4096", "(4096 bit)"),
+        ("ed25519", "ED25519"),
+    ];
+    for (key_type, _) in types {
+        space.create(&annotated(app(key_type, "localhost"), &[("gatehouse.dev/key-type", key_type)]));
+    }
+    for (key_type, shown) in types {
+        assert_eq!(space.await_started(key_type)["spec"]["initContainers"], Value::Null);
+        assert_has(openssl::show(&space.first_chain(key_type)), &[shown]);
+    }
+}
+
+#[test]
+fn a_kubelet_that_restarts_while_the_operator_is_down_leaves_running_pods_their_files() {
+    let cluster = Cluster::alone(VALUES);
+    let space = cluster.space("forgetful");
+    let probe = json!({"readinessProbe": {"exec": {"command": ["true"]}, "periodSeconds": 1}});
+    space.run(&with_container(app("web", "localhost"), &probe));
+    let first = space.first_chain("web");
+    let await_failed_mount = || {
+        cluster.kubectl(&["-n", "forgetful", "delete", "events", "--all"]).unwrap();
+        until("a failed mount", || !cluster.events("forgetful", "FailedMount").is_empty());
+    };
+    let container = || space.get("web")["status"]["containerStatuses"][0].take();
+    cluster.scale(0);
+    restart_kubelet("");
+    await_failed_mount();
+    assert_eq!(space.read("web", "site.crt"), first);
+    assert_eq!(container()["ready"], true);
+
+    // The kubelet starts no container of a pod whose volumes it can't set up.
+    signal_container(text(&container()["containerID"]), "KILL").unwrap();
+    for _ in 0..3 {
+        await_failed_mount();
+    }
+    assert!(space.exec("web", "true").is_err());
+    cluster.scale(1);
+    until("a new certificate", || {
+        space.exec("web", &format!("cat {CERTS}/site.crt")).is_ok_and(|it| it != first)
+    });
 }
 
 #[test]

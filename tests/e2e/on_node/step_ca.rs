@@ -29,3 +29,20 @@ fn pods_get_and_renew_step_cas_certificates_in_both_modes() {
         assert_eq!(cluster.metric("gatehouse_issuances_total") > 1.0, name == "relayed");
     }
 }
+
+/// Needs Kubernetes 1.37.
+#[test]
+fn step_ca_signs_the_kubelets_request() {
+    let cluster = Cluster::empty();
+    let step_ca = StepCa::init(NODE_ADDRESS, 9443);
+    let _process = step_ca.start();
+    cluster.kubectl(&["create", "namespace", "gatehouse"]).ok();
+    step_ca.store_password(&cluster);
+    cluster.upgrade(&step_ca.values(json!({"enrollment": "podCertificate"})));
+    let space = cluster.space("step-kubelet");
+    for (name, duration) in [("day", "24h"), ("hour", "1h")] {
+        let pod = space.run(&annotated(app(name, "localhost"), &[("autocert.step.sm/duration", duration)]));
+        assert!(pod["spec"]["initContainers"].is_null());
+        openssl::verify(&space.first_chain(name), &step_ca.api.roots).unwrap();
+    }
+}

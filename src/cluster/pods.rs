@@ -4,7 +4,7 @@ use std::pin::pin;
 
 use futures::{Stream, TryStreamExt};
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Pod as WholePod;
+use k8s_openapi::api::core::v1::{Pod as WholePod, PodCondition};
 use kube::{
     Client,
     api::{GetParams, ListParams, Patch, PostParams},
@@ -34,6 +34,11 @@ use crate::{
 
 /// The field selector for pods that are running or about to.
 pub const UNFINISHED: &str = "status.phase!=Succeeded,status.phase!=Failed";
+
+/// The condition that says that the pod is ready, if it is.
+pub fn readiness(pod: &WholePod) -> Option<&PodCondition> {
+    pod.status.as_ref()?.conditions.as_ref()?.iter().find(|it| it.type_ == "Ready" && it.status == "True")
+}
 
 /// The label selector for pods that have a record of their certificate.
 pub fn recorded() -> String {

@@ -30,6 +30,7 @@ use crate::{
             patch, watch,
         },
         events::Events,
+        pods,
     },
     wellknown::Installation,
 };
@@ -90,7 +91,7 @@ pub async fn run(client: Client, installation: Installation, own_pod: String, ev
 impl Replica {
     fn if_ready(pod: &Pod) -> Option<Self> {
         let (spec, status) = (pod.spec.as_ref()?, pod.status.as_ref()?);
-        status.conditions.as_ref()?.iter().find(|it| it.type_ == "Ready" && it.status == "True")?;
+        pods::readiness(pod)?;
         let mut ports = spec.containers.iter().flat_map(|container| container.ports.iter().flatten());
         let port = ports.find(|port| port.name.as_deref() == Some("metrics"))?.container_port;
         let replica = Self {

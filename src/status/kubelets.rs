@@ -35,38 +35,41 @@ enum Obstacle {
 }
 
 pub async fn check(client: &Client, config: &Config) -> Finding {
-    let apis = CertificateApis::discover(client, config.enrollment).await?;
-    let needs_csr = config.issuer().needs_csr();
+    let (enrollment, needs_csr) = (config.enrollment, config.issuer().needs_csr());
+    let apis = CertificateApis::discover(client, enrollment).await?;
     let support = apis.kubelet_support(needs_csr);
-    let fallback = |why| {
-        let outcome =
-            if config.enrollment == Enrollment::PodCertificate { Outcome::Failed } else { Outcome::Ok };
-        (outcome, format!("every pod gets the agent, as {why}"))
-    };
     if let Err(why @ (NoKubeletSupport::NotServed | NoKubeletSupport::NeedsCsr)) = support {
-        return Ok(fallback(why));
+        return Ok(fallback(enrollment, why));
     }
-    let nodes = Api::<Node>::all(client.clone()).list(&ListParams::default()).await?;
-    let look =
-        async |node| Ok::<_, Error>((obstacle(client, node, &apis, needs_csr).await?, node.name_any()));
-    let found: Vec<_> = stream::iter(&nodes).map(look).buffered(16).try_collect().await?;
-    let mut blocked = BTreeMap::<_, Vec<_>>::new();
-    for (obstacle, node) in found {
-        if let Some(obstacle) = obstacle {
-            blocked.entry(obstacle).or_default().push(node);
-        }
-    }
-
-    let is_configured = matches!(config.enrollment, Enrollment::PodCertificate | Enrollment::Auto);
+    let blocked = nodes_by_obstacle(client, &apis, needs_csr).await?;
     let version = apis.request_version().unwrap_or_default();
-    let is_alpha = version == "v1alpha1";
-    let pods = if !blocked.is_empty() || (is_alpha && !is_configured) {
+    let pods = if !blocked.is_empty() || (version == "v1alpha1" && !uses_kubelets(enrollment)) {
         pods_by_node(client).await?
     } else {
         BTreeMap::new()
     };
-    let mut findings: Vec<_> = support.as_ref().err().copied().map(fallback).into_iter().collect();
-    for (obstacle, nodes) in &blocked {
+    judge(enrollment, support, version, &blocked, &pods)
+}
+
+fn uses_kubelets(enrollment: Enrollment) -> bool {
+    matches!(enrollment, Enrollment::PodCertificate | Enrollment::Auto)
+}
+
+fn fallback(enrollment: Enrollment, why: NoKubeletSupport) -> (Outcome, String) {
+    let outcome = if enrollment == Enrollment::PodCertificate { Outcome::Failed } else { Outcome::Ok };
+    (outcome, format!("every pod gets the agent, as {why}"))
+}
+
+fn judge(
+    enrollment: Enrollment,
+    support: Result<(), NoKubeletSupport>,
+    version: &str,
+    blocked: &BTreeMap<Obstacle, Vec<String>>,
+    pods: &BTreeMap<String, Vec<String>>,
+) -> Finding {
+    let is_configured = uses_kubelets(enrollment);
+    let mut findings: Vec<_> = support.err().map(|why| fallback(enrollment, why)).into_iter().collect();
+    for (obstacle, nodes) in blocked {
         let affected: Vec<_> = nodes.iter().filter_map(|node| pods.get(node)).flatten().cloned().collect();
         let outcome = match obstacle {
             Obstacle::Behind => Outcome::Ok,
@@ -86,7 +89,7 @@ pub async fn check(client: &Client, config: &Config) -> Finding {
     if findings.is_empty() {
         findings.push((Outcome::Ok, format!("the API is served at {version}, and every kubelet uses it")));
     }
-    if is_alpha && (is_configured || !pods.is_empty()) {
+    if version == "v1alpha1" && (is_configured || !pods.is_empty()) {
         findings.push((Outcome::Warning, BEFORE_1_35.into()));
     } else if version == "v1beta1" {
         findings.push((Outcome::Ok, "keep serving v1beta1 until every kubelet runs 1.37".into()));
@@ -116,6 +119,23 @@ impl Obstacle {
             Self::NoAnswer => format!("the kubelet's feature gates can't be read on {nodes}"),
         }
     }
+}
+
+async fn nodes_by_obstacle(
+    client: &Client,
+    apis: &CertificateApis,
+    needs_csr: bool,
+) -> Result<BTreeMap<Obstacle, Vec<String>>, Error> {
+    let nodes = Api::<Node>::all(client.clone()).list(&ListParams::default()).await?;
+    let look = async |node| Ok::<_, Error>((obstacle(client, node, apis, needs_csr).await?, node.name_any()));
+    let found: Vec<_> = stream::iter(&nodes).map(look).buffered(16).try_collect().await?;
+    let mut blocked = BTreeMap::<_, Vec<_>>::new();
+    for (obstacle, node) in found {
+        if let Some(obstacle) = obstacle {
+            blocked.entry(obstacle).or_default().push(node);
+        }
+    }
+    Ok(blocked)
 }
 
 async fn obstacle(

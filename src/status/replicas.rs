@@ -10,7 +10,10 @@ use k8s_openapi::api::{
 use kube::{Api, ResourceExt, api::ListParams, core::Selector};
 
 use super::{Error, Finding, Outcome};
-use crate::{cluster::installed::Installed, text::cut};
+use crate::{
+    cluster::{installed::Installed, pods::readiness},
+    text::cut,
+};
 
 /// A replica that has crashed within this time may well do so again.
 const RECENT: Duration = Duration::from_mins(10);
@@ -75,13 +78,9 @@ impl Replicas {
 
     /// Each with the time since which it has been ready.
     pub fn ready(&self) -> impl Iterator<Item = (String, Timestamp)> {
-        self.pods.iter().filter_map(|pod| {
-            let conditions = pod.status.as_ref()?.conditions.as_ref()?;
-            let ready = conditions
-                .iter()
-                .find(|condition| condition.type_ == "Ready" && condition.status == "True")?;
-            Some((pod.name_any(), ready.last_transition_time.as_ref()?.0))
-        })
+        self.pods
+            .iter()
+            .filter_map(|pod| Some((pod.name_any(), readiness(pod)?.last_transition_time.as_ref()?.0)))
     }
 
     pub fn check(&self, installed: &Installed) -> Finding {

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::support::{
     assert_has, eventually, has, is_at_least, items,
-    kube::{NAMESPACES, annotated, at, pod, with},
+    kube::{ENROLLMENT, NAMESPACES, annotated, at, pod, with},
     kubelet::{hand_written, on_node, projection, request, request_with_bare_key, requests, trust_bundle},
     kubernetes, openssl,
     operator::Operator,
@@ -16,7 +16,6 @@ use crate::support::{
 };
 
 const VALUES: &str = "config: {enrollment: podCertificate}";
-const ENROLLMENT: &str = "gatehouse.dev/enrollment";
 const SANS: &str = "autocert.step.sm/sans";
 
 pub fn start(values: &str) -> (Site, Operator) {

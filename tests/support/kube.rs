@@ -15,6 +15,7 @@ use super::{
 };
 
 pub const NAME: &str = "autocert.step.sm/name";
+pub const ENROLLMENT: &str = "gatehouse.dev/enrollment";
 pub const NAMESPACES: &str = "/api/v1/namespaces";
 pub const MUTATING: &str =
     "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/gatehouse-mutating";

@@ -126,7 +126,11 @@ impl<'a> Space<'a> {
     /// `file` is relative to the certificate folder.
     #[track_caller]
     pub fn read(&self, name: &str, file: &str) -> String {
-        self.exec(name, &format!("cd {CERTS}; cat {file}")).unwrap()
+        self.try_read(name, file).unwrap()
+    }
+
+    pub fn try_read(&self, name: &str, file: &str) -> Result<String, String> {
+        self.exec(name, &format!("cd {CERTS}; cat {file}"))
     }
 
     /// The chain that the app found when it started, checked against the namespace's trust bundle.

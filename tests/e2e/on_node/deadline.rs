@@ -6,14 +6,13 @@ use crate::support::{
     assert_has,
     cluster::Cluster,
     eventually,
-    kube::{annotated, pod, with},
+    kube::{ENROLLMENT, annotated, pod, with},
     mtls, openssl,
     space::{CERTS, Space, running, with_container},
     traffic::without_failure,
     unbase64, until,
 };
 
-const ENROLLMENT: &str = "gatehouse.dev/enrollment";
 const WEBHOOKS: &str = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations";
 
 /// Copies one generation of the files to `$d`. The kubelet may remove it meanwhile.

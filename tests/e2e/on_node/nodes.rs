@@ -9,7 +9,7 @@ use crate::{
         assert_has,
         cluster::Cluster,
         eventually, has,
-        kube::{LEASE, MUTATING, annotated, at, with},
+        kube::{ENROLLMENT, LEASE, MUTATING, annotated, at, with},
         kubelet::{api_version, request},
         kubernetes,
         node::{self, SecondNode, on},
@@ -21,8 +21,6 @@ use crate::{
         until,
     },
 };
-
-const ENROLLMENT: &str = "gatehouse.dev/enrollment";
 
 /// When the API server carried out each write by that replica to the operator's own objects.
 fn writes_by(replica: &str) -> Vec<jiff::Timestamp> {

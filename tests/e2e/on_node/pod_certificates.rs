@@ -8,19 +8,18 @@ use crate::{
         assert_has,
         cluster::{Cluster, signal_container},
         eventually, has, items,
-        kube::{annotated, with},
+        kube::{ENROLLMENT, annotated, with},
         mtls,
         node::restart_kubelet,
         openssl,
         process::{run, tool},
-        space::{CERTS, Space, app, gated, with_container},
+        space::{Space, app, gated, with_container},
         text, until,
     },
     tokenless::assert_members_have_their_own_names,
 };
 
 const VALUES: &str = "config: {enrollment: podCertificate}";
-const ENROLLMENT: &str = "gatehouse.dev/enrollment";
 
 fn status(cluster: &Cluster, space: &Space<'_>, pod: &str) -> Result<String, String> {
     cluster.gatehouse(&["status", &format!("{}/{pod}", space.name)])
@@ -112,9 +111,7 @@ fn a_kubelet_that_restarts_while_the_operator_is_down_leaves_running_pods_their_
     }
     assert!(space.exec("web", "true").is_err());
     cluster.scale(1);
-    until("a new certificate", || {
-        space.exec("web", &format!("cat {CERTS}/site.crt")).is_ok_and(|it| it != first)
-    });
+    until("a new certificate", || space.try_read("web", "site.crt").is_ok_and(|it| it != first));
 }
 
 #[test]

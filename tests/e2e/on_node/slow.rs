@@ -6,14 +6,13 @@ use crate::support::{
     assert_has,
     cluster::Cluster,
     eventually, eventually_within, has,
-    kube::annotated,
+    kube::{ENROLLMENT, annotated},
     mtls,
     node::{SecondNode, on, tell},
     openssl,
     space::{CERTS, IDLE, app, running},
 };
 
-const ENROLLMENT: &str = "gatehouse.dev/enrollment";
 const DURATION: &str = "autocert.step.sm/duration";
 const SERVE_V1BETA1: &str = "--runtime-config=certificates.k8s.io/v1beta1=true";
 
@@ -29,7 +28,7 @@ fn a_cluster_upgrade_loses_no_certificate_and_status_says_what_kubernetes_stops(
     for (name, mode) in [("token", "tokenSecret"), ("account", "serviceAccount")] {
         space.run(&annotated(with_mode(name, mode), &[(DURATION, "3m")]));
     }
-    let chain = |pod| eventually("the files", || space.exec(pod, &format!("cat {CERTS}/site.crt")));
+    let chain = |pod| eventually("the files", || space.try_read(pod, "site.crt"));
     let assert_all_valid = || {
         for pod in ["server", "client", "token", "account"] {
             openssl::verify(&chain(pod), &cluster.bundle("skew")).unwrap();

@@ -6,18 +6,24 @@ use crate::support::{
     cluster::{Cluster, NODE_ADDRESS},
     kube::annotated,
     openssl,
+    process::Daemon,
     space::app,
     step_ca::StepCa,
     until,
 };
 
+fn start_step_ca(cluster: &Cluster) -> (StepCa, Daemon) {
+    let step_ca = StepCa::init(NODE_ADDRESS, 9443);
+    let process = step_ca.start();
+    cluster.kubectl(&["create", "namespace", "gatehouse"]).ok();
+    step_ca.store_password(cluster);
+    (step_ca, process)
+}
+
 #[test]
 fn pods_get_and_renew_step_cas_certificates_in_both_modes() {
     let cluster = Cluster::empty();
-    let step_ca = StepCa::init(NODE_ADDRESS, 9443);
-    let _process = step_ca.start();
-    cluster.kubectl(&["create", "namespace", "gatehouse"]).ok();
-    step_ca.store_password(&cluster);
+    let (step_ca, _process) = start_step_ca(&cluster);
     let space = cluster.space("step");
     for (name, enrollment) in [("direct", "tokenSecret"), ("relayed", "serviceAccount")] {
         cluster.upgrade(&step_ca.values(json!({"enrollment": enrollment, "minCertLifetime": "5s"})));
@@ -34,10 +40,7 @@ fn pods_get_and_renew_step_cas_certificates_in_both_modes() {
 #[test]
 fn step_ca_signs_the_kubelets_request() {
     let cluster = Cluster::empty();
-    let step_ca = StepCa::init(NODE_ADDRESS, 9443);
-    let _process = step_ca.start();
-    cluster.kubectl(&["create", "namespace", "gatehouse"]).ok();
-    step_ca.store_password(&cluster);
+    let (step_ca, _process) = start_step_ca(&cluster);
     cluster.upgrade(&step_ca.values(json!({"enrollment": "podCertificate"})));
     let space = cluster.space("step-kubelet");
     for (name, duration) in [("day", "24h"), ("hour", "1h")] {

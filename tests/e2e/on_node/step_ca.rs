@@ -16,6 +16,10 @@ fn start_step_ca(cluster: &Cluster) -> (StepCa, Daemon) {
     let step_ca = StepCa::init(NODE_ADDRESS, 9443);
     let process = step_ca.start();
     cluster.kubectl(&["create", "namespace", "gatehouse"]).ok();
+    // It is no part of an installation, so another test's may still be there.
+    cluster
+        .kubectl(&["-n", "gatehouse", "delete", "secret", "step-ca-password", "--ignore-not-found"])
+        .unwrap();
     step_ca.store_password(cluster);
     (step_ca, process)
 }

@@ -488,8 +488,8 @@ spec:
             "apiGroups": [""], "operations": ["CREATE"], "resources": ["pods"]},
           "workloads.gatehouse.dev": {
             "configuration": ["gatehouse-validating"], "path": ["/validate/workloads"],
-            "apiGroups": ["", "apps", "batch"], "operations": ["CREATE", "UPDATE"],
-            "resources": ["cronjobs", "daemonsets", "deployments", "jobs", "pods", "replicationcontrollers", "services", "statefulsets"]},
+            "apiGroups": ["", "apps", "batch", "networking.k8s.io"], "operations": ["CREATE", "UPDATE"],
+            "resources": ["cronjobs", "daemonsets", "deployments", "ingresses", "jobs", "pods", "replicationcontrollers", "services", "statefulsets"]},
           "internal-domain.gatehouse.dev": {
             "configuration": ["gatehouse-validating"], "path": ["/webhooks/admission/validate-internal-domain"],
             "apiGroups": [""], "operations": ["CREATE", "UPDATE", "DELETE"], "resources": ["secrets"]},
@@ -571,14 +571,19 @@ spec:
       expression: >-
         variables.secret && dyn(variables.target).type == "kubernetes.io/tls" &&
         [object, oldObject].all(o, o == null || o.metadata.?labels[?"gatehouse.dev/service-secret"].hasValue())
+    # The label is the owner's consent, so it must have been there before.
+    - name: consented
+      expression: >-
+        variables.secret && request.operation == "UPDATE" && dyn(object).type in ["Opaque", "kubernetes.io/tls"] &&
+        [object, oldObject].all(o, o.metadata.?labels[?"gatehouse.dev/issue"].orValue("") == "true")
   validations:
     - expression: variables.secret || variables.target.metadata.name == "gatehouse-ca-bundle"
       reason: Forbidden
       message: Gatehouse may write no ConfigMap but gatehouse-ca-bundle.
     # A Secret of type service-account-token would be filled with another account's credential.
-    - expression: '!variables.secret || request.operation == "DELETE" || variables.forService || dyn(object).type == "Opaque"'
+    - expression: '!variables.secret || request.operation == "DELETE" || variables.forService || variables.consented || dyn(object).type == "Opaque"'
       reason: Forbidden
-      message: Gatehouse may write only Secrets of type Opaque, and TLS Secrets that have and keep the label gatehouse.dev/service-secret.
+      message: Gatehouse may write only Secrets of type Opaque, and TLS Secrets that have and keep the label gatehouse.dev/service-secret or gatehouse.dev/issue=true.
     - expression: >-
         !variables.secret || request.operation != "CREATE" ||
         variables.own || variables.forService || variables.token || variables.generated
@@ -587,10 +592,10 @@ spec:
         Gatehouse may create only Secrets labeled autocert.step.sm/token=true or quarks.cloudfoundry.org/secret-kind=generated or gatehouse.dev/service-secret, or its own (gatehouse-ca and gatehouse-webhook-tls in its namespace).
     - expression: >-
         !variables.secret || request.operation != "UPDATE" ||
-        variables.own || variables.forService || variables.generated
+        variables.own || variables.forService || variables.consented || variables.generated
       reason: Forbidden
       message: >-
-        Gatehouse may update only Secrets that have and keep the label quarks.cloudfoundry.org/secret-kind=generated or gatehouse.dev/service-secret, or its own (gatehouse-ca and gatehouse-webhook-tls in its namespace).
+        Gatehouse may update only Secrets that have and keep the label quarks.cloudfoundry.org/secret-kind=generated or gatehouse.dev/service-secret or gatehouse.dev/issue=true, or its own (gatehouse-ca and gatehouse-webhook-tls in its namespace).
     - expression: >-
         !variables.secret || request.operation != "DELETE" ||
         variables.token || oldObject.metadata.name.endsWith("-csr-private-key")

@@ -30,6 +30,7 @@ mod telemetry;
 mod apiserver_config;
 mod ca;
 mod config;
+mod convert;
 mod files;
 mod inject;
 mod policy;

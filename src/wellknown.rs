@@ -38,6 +38,8 @@ pub const RECORDED_LABEL: &str = "gatehouse.dev/has-certificate";
 pub const SERVICE_SECRET_LABEL: &str = "gatehouse.dev/service-secret";
 pub const RENEWED: &str = "renewed";
 pub const RELEASED: &str = "released";
+/// With this label and the value `true`, a Secret's owner lets Gatehouse fill it.
+pub const ISSUE_LABEL: &str = "gatehouse.dev/issue";
 
 /// The audience of the projected token, which makes it useless against the API server.
 pub const AUDIENCE: &str = "gatehouse.dev/authority";

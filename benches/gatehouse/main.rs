@@ -25,7 +25,7 @@ use table::Table;
 
 type Part = (&'static str, fn(&mut Table));
 
-const PARTS: [Part; 12] = [
+const PARTS: [Part; 13] = [
     ("admission", admission::measure),
     ("starts", pods::measure_starts),
     ("pods", pods::measure),
@@ -33,6 +33,7 @@ const PARTS: [Part; 12] = [
     ("issuance", issuance::measure),
     ("renewals", renewals::measure),
     ("secrets", secrets::measure),
+    ("asking", secrets::fill_those_that_ask),
     ("recovery", recovery::measure),
     ("nodes", nodes::measure),
     ("scale", scale::measure),

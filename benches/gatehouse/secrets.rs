@@ -1,4 +1,4 @@
-//! Secrets for Services: one, many, and what other objects cost.
+//! Secrets: one, many, and what other objects cost.
 
 use std::time::{Duration, Instant};
 
@@ -72,4 +72,23 @@ pub fn measure(table: &mut Table) {
         " MiB",
         "",
     );
+}
+
+pub fn fill_those_that_ask(table: &mut Table) {
+    let cluster = Cluster::alone(VALUES);
+    cluster.scale(0);
+    let asking = cluster.space("asking");
+    load::create(&cluster, &asking.at("secrets"), SERVICES, |index| {
+        let annotations = json!({"autocert.step.sm/sans": format!("web-{index}.{{namespace}}.svc")});
+        json!({"metadata": {"name": format!("web-{index}"), "labels": {"gatehouse.dev/issue": "true"}, "annotations": annotations}})
+    });
+    let started = Instant::now();
+    cluster.scale(1);
+    until("the certificates", || {
+        std::thread::sleep(Duration::from_millis(500));
+        cluster.metric(r#"gatehouse_secret_certificates{state="valid"}"#) >= 2000.0
+    });
+    let (took, peak) = (started.elapsed(), Process::operator(&cluster).mebibytes("VmHWM"));
+    table.seconds("Starting, and filling 2,000 Secrets that ask for themselves", took, 30.0, "");
+    table.at_most("Operator RSS at the peak of filling them", peak, 48.0, " MiB", "");
 }

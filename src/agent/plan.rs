@@ -109,7 +109,7 @@ mod tests {
     use proptest::{collection::vec, prelude::*, sample::select};
 
     use super::*;
-    use crate::pki::{CaKeyPair, CertificateSpec, Csr, KeyType, Name, PrivateKey, SigningCa, Subject, Usage};
+    use crate::pki::{CaKeyPair, CertificateSpec, Csr, KeyType, Name, PrivateKey, SigningCa, Subject};
 
     const START: Timestamp = Timestamp::constant(1_800_000_000, 0);
     const HOUR: Duration = Duration::from_hours(1);
@@ -201,8 +201,7 @@ mod tests {
                         (PrivateKey::generate(KeyType::EcP256).unwrap(), &self.seen.expected);
                     let sans = expected.addresses.iter().copied().map(Name::Ip).collect();
                     let subject = Subject { common_name: "web".into(), sans };
-                    let spec =
-                        CertificateSpec { subject, lifetime: 24 * HOUR, usage: Usage::Both, pod: None };
+                    let spec = CertificateSpec::new(subject, 24 * HOUR);
                     let signer =
                         SigningCa::new(self.ca.key.clone(), vec![self.ca.cert.clone()], self.roots.clone())
                             .unwrap();

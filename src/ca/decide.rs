@@ -75,6 +75,7 @@ pub fn decide(
     let progress =
         Progress { is_published: facts.is_published, unable_for: facts.unable_for, source_works, ends_wait };
     let step = take_step(schedule, &mut stored, offer, progress, now)?.or(renewed).or(canceled);
+    stored.note_retired(&before.ca);
     stored.advance_withdrawn(schedule, facts.has_moved, now);
     // A deadline is for the root that it was set for.
     stored

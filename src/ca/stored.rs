@@ -24,6 +24,8 @@ const WANTED: &str = "wanted.json";
 const ISSUED_UNTIL: &str = "issued-until";
 const DEADLINE: &str = "deadline.json";
 const WITHDRAWN: &str = "withdrawn.json";
+const RETIRED: &str = "retired.json";
+const MAX_RETIRED: usize = 32;
 const UNUSED_PREFIX: &str = "unused-";
 
 pub type Data = BTreeMap<String, Vec<u8>>;
@@ -38,6 +40,8 @@ pub struct Stored {
     pub deadline: Option<Deadline>,
     /// The latest first.
     pub withdrawn: Vec<Withdrawn>,
+    /// The fingerprints of roots that are no longer trusted, the latest first. A built-in one is known by its name.
+    pub retired: Vec<String>,
     pub notes: Notes,
     /// The entries of CAs that were set aside. They are kept, and never read.
     pub unused: Data,
@@ -69,10 +73,14 @@ fn parse<T: DeserializeOwned>(data: &Data, key: &str) -> Option<T> {
     serde_json::from_slice(data.get(key)?).ok()
 }
 
+fn has_built_in_name(root: &Cert) -> bool {
+    root.name().starts_with("Gatehouse ")
+}
+
 impl Stored {
     pub fn new(ca: Ca) -> Self {
-        let (wanted, issued_until, deadline, withdrawn, notes, unused) = Default::default();
-        Self { ca, wanted, issued_until, deadline, withdrawn, notes, unused }
+        let (wanted, issued_until, deadline, withdrawn, retired, notes, unused) = Default::default();
+        Self { ca, wanted, issued_until, deadline, withdrawn, retired, notes, unused }
     }
 
     /// An optional entry that can't be read counts as absent, since a later release may have written it.
@@ -80,10 +88,11 @@ impl Stored {
         let ca = Ca::decode(|key| data.get(key).map(Vec::as_slice))?;
         let (wanted, deadline) = (parse(&data, WANTED), parse(&data, DEADLINE));
         let withdrawn = parse(&data, WITHDRAWN).unwrap_or_default();
+        let retired = parse(&data, RETIRED).unwrap_or_default();
         let issued_until =
             data.get(ISSUED_UNTIL).and_then(|time| str::from_utf8(time).ok()?.trim().parse().ok());
         data.retain(|key, _| key.starts_with(UNUSED_PREFIX));
-        Ok(Self { ca, wanted, issued_until, deadline, withdrawn, notes, unused: data })
+        Ok(Self { ca, wanted, issued_until, deadline, withdrawn, retired, notes, unused: data })
     }
 
     pub fn encode(&self) -> Data {
@@ -93,6 +102,9 @@ impl Stored {
         entries.extend(self.deadline.map(|deadline| (DEADLINE.into(), json!(deadline).to_string())));
         if !self.withdrawn.is_empty() {
             entries.insert(WITHDRAWN.into(), json!(self.withdrawn).to_string());
+        }
+        if !self.retired.is_empty() {
+            entries.insert(RETIRED.into(), json!(self.retired).to_string());
         }
         entries.into_iter().map(|(key, text)| (key, text.into())).chain(self.unused.clone()).collect()
     }
@@ -108,6 +120,19 @@ impl Stored {
             // A pod that does not have the new root yet can now get a certificate that outlasts the wait.
             next.switch_at.take_if(|at| *at < now + wanted.longest + PROPAGATION);
         }
+    }
+
+    /// Remembers each root that was retiring `before` and is now gone.
+    pub fn note_retired(&mut self, before: &Ca) {
+        let trusted = self.ca.roots();
+        let gone = before.retiring.iter().flat_map(|old| &old.roots).filter(|root| !trusted.contains(root));
+        self.retired.splice(..0, gone.filter(|root| !has_built_in_name(root)).map(Cert::fingerprint));
+        self.retired.truncate(MAX_RETIRED);
+    }
+
+    pub fn has_retired(&self, root: &Cert) -> bool {
+        has_built_in_name(root) && !self.ca.roots().contains(root)
+            || self.retired.contains(&root.fingerprint())
     }
 
     /// Calls off a change to a source that is no longer wanted, and returns whether there was one.

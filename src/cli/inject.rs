@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::{dns_label, input, print};
 use crate::{
-    config::{BaseUrl, Config, NamePolicy, yaml},
+    config::{BaseUrl, NamePolicy, yaml},
     inject::{AgentImage, AuthorityUrls, BootstrapInputs, Injector, TokenRef},
     operator,
     pki::Name,
@@ -16,7 +16,7 @@ use crate::{
     workload::{
         self, annotations,
         pod::{Pod, PodTemplate, Workload},
-        secret::Service,
+        secret::{Service, request, service},
     },
 };
 
@@ -62,7 +62,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     // Empty input usually means that an earlier command in a pipe has failed.
     anyhow::ensure!(!documents.is_empty(), "the input holds no objects");
     let (mut output, mut denied) = (Vec::new(), false);
-    for original in objects(documents) {
+    for original in yaml::objects(documents) {
         let name = original["metadata"]["name"].as_str().or(original["metadata"]["generateName"].as_str());
         let title = format!("{}/{}", original["kind"].as_str().unwrap_or_default(), name.unwrap_or_default());
         let mut object = original.clone();
@@ -94,10 +94,7 @@ struct Webhook {
 
 impl Webhook {
     fn new(args: &Args) -> Result<Self> {
-        let config = match &args.config {
-            Some(path) => input::config(Some(path))?,
-            None => Config::parse(b"namePolicy: strict")?,
-        };
+        let config = input::config_or_charts(args.config.as_deref())?;
         if config.name_policy() == NamePolicy::Open {
             eprintln!(
                 "warning: with this config almost any name passes; the chart's default is `namePolicy: strict`"
@@ -113,14 +110,6 @@ impl Webhook {
             step_ca: config.issuer().remote_url().cloned(),
         })
     }
-}
-
-/// Replaces a `List` with its items, as kubectl does.
-fn objects(documents: Vec<Value>) -> impl Iterator<Item = Value> {
-    documents.into_iter().flat_map(|document| match document["items"].as_array() {
-        Some(items) if document["kind"].as_str().is_some_and(|kind| kind.ends_with("List")) => items.clone(),
-        _ => vec![document],
-    })
 }
 
 /// The inner result is the webhook's verdict, with its warnings.
@@ -140,6 +129,12 @@ fn mutate(
         .to_owned();
     if object["kind"] == "Service" && object["apiVersion"] == "v1" {
         return Ok(Ok(yaml::typed::<Service>(object)?.warnings(&namespace, rules)));
+    }
+    if object["kind"] == "Ingress" {
+        return Ok(Ok(Vec::from_iter(service::ingress_warning(&yaml::typed(&object["metadata"])?))));
+    }
+    if object["kind"] == "Secret" && object["apiVersion"] == "v1" {
+        return Ok(Ok(request::warnings(&yaml::typed(&object["metadata"])?, &namespace, rules)));
     }
     let Some(PodTemplate { pointer, pod, misplaced }) = pod_template(object)? else {
         let skipped = || {

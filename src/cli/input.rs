@@ -31,3 +31,8 @@ pub fn read<T, E: std::error::Error + Send + Sync + 'static>(
 pub fn config(path: Option<&Path>) -> Result<Config> {
     path.map_or_else(|| Ok(Config::default()), |path| read(path, config::MAX_SIZE, Config::parse))
 }
+
+/// With no file, the config is that of a default `helm install`.
+pub fn config_or_charts(path: Option<&Path>) -> Result<Config> {
+    if path.is_some() { config(path) } else { Ok(Config::parse(b"namePolicy: strict")?) }
+}

@@ -3,6 +3,7 @@
 mod agent;
 mod apiserver_config;
 mod ca;
+mod convert;
 mod inject;
 mod input;
 mod list;
@@ -49,11 +50,13 @@ enum Command {
     Agent(agent::Command),
     /// Show offline what the webhook would do to pods and workloads
     Inject(inject::Args),
-    /// Check an installation, or the certificate of one pod or Service
+    /// Rewrite manifests that use cert-manager, so that they ask Gatehouse
+    Convert(convert::Args),
+    /// Check an installation, or the certificate of one pod, Service or Secret
     Status(status::Args),
-    /// List pods' certificates, with the state of each
+    /// List the certificates of pods and Secrets, with the state of each
     List(list::Args),
-    /// Renew the key and certificate of a pod or a Service now
+    /// Renew the key and certificate of a pod, a Service or a Secret now
     Renew(renew::Args),
     /// Rotate or recreate the workload CA, or import an intermediate
     #[command(subcommand)]
@@ -99,6 +102,7 @@ async fn dispatch(command: Command) -> Result<ExitCode> {
             let config = input::config(flags.config.as_deref())?;
             Box::pin(operator::run(*flags, config)).await?;
         }
+        Command::Convert(args) => convert::run(&args)?,
         Command::Agent(command) => Box::pin(agent::run(command)).await?,
         Command::List(args) => Box::pin(list::run(&args)).await?,
         Command::Renew(args) => Box::pin(renew::run(args)).await?,

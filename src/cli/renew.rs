@@ -23,15 +23,19 @@ use crate::{
     status::{self, certificates::Holder},
     text::message,
     wellknown::ANNOTATIONS_FILE,
-    workload::{annotations, record::CertificateRecord, secret},
+    workload::{
+        annotations,
+        record::CertificateRecord,
+        secret::{self, Owner},
+    },
 };
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "This sets an annotation on the pod or on the Service's Secret, so you need permission to patch that."
+    after_help = "This sets an annotation on the pod or on the Secret, so you need permission to patch that."
 )]
 pub struct Args {
-    /// What should get a new key and a new certificate: NAMESPACE/POD, NAMESPACE/service/NAME, or a name from `gatehouse list`
+    /// What should get a new key and a new certificate: NAMESPACE/POD, NAMESPACE/service/NAME, NAMESPACE/secret/NAME, or a name from `gatehouse list`
     name: Name,
     /// The namespace, if the name has none [default: the context's]
     #[arg(short, long, value_parser = dns_label)]
@@ -55,11 +59,17 @@ pub async fn run(Args { name, mut namespace, timeout, connection }: Args) -> Res
     }
     let (service, secret) = status::secret::find(&client, &namespace, &holder).await?;
     let path = format!("{namespace}/{holder}");
-    ensure!(service.is_some(), "no Service asks for {path}, so it is not renewed; delete it");
+    match secret.as_ref().map(secret::owner) {
+        Some(Owner::Csr(_)) => {
+            bail!("{path} has the certificate of a CSR, which is issued once; create another CSR")
+        }
+        Some(Owner::Itself) => {}
+        _ => ensure!(service.is_some(), "no Service asks for {path}, so it is not renewed; delete it"),
+    }
     let Some(name) = secret.and_then(|it| it.name) else {
         bail!("there is no Secret to renew; see `gatehouse status {path}`")
     };
-    let api = fields::SERVICE_SECRET.within::<core::Secret>(&client, &namespace);
+    let api = fields::TLS_SECRET.within::<core::Secret>(&client, &namespace);
     let record = |secret: &core::Secret| CertificateRecord::read(secret.metadata.annotations.as_ref());
     let found = api.get(&name).await.map_err(cluster::Error::from)?;
     let mut due = found.clone();

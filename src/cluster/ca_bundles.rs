@@ -1,6 +1,6 @@
 //! Webhook configurations, CRDs and APIServices that ask for our roots in their `caBundle` fields.
 
-use std::pin::pin;
+use std::{collections::BTreeSet, pin::pin};
 
 use futures::TryStreamExt;
 use k8s_openapi::{
@@ -13,40 +13,58 @@ use kube::{
     api::{GetParams, ListParams},
     core::{ObjectMeta, PartialObjectMeta, Request},
 };
-use serde_json::Value;
 
 use super::{
     Kind, Result,
-    api::{fields, pager::listed},
+    api::{
+        fields,
+        pager::{listed, paged},
+    },
     found,
 };
 use crate::{
     pki::Cert,
-    policy::{
-        annotation,
-        ca_injection::{CannotInject, Target},
-        webhooks::INSTALLATION_ANNOTATION,
-    },
-    workload::annotations::INJECT_CA,
+    policy::{annotation, ca_injection::Target, webhooks::INSTALLATION_ANNOTATION},
+    workload::{annotations::INJECT_CA, secret::dependents::Dependent},
 };
 
 pub fn asks(object: &ObjectMeta) -> bool {
     annotation(object, INJECT_CA).is_some_and(|value| value.eq_ignore_ascii_case("true"))
 }
 
-/// The JSON patch that the object needs now, if any.
-pub async fn patch_for<K: Kind>(
-    client: &Client,
-    object: &ObjectMeta,
-    roots: &[Cert],
-) -> Result<Result<Option<Value>, CannotInject>> {
-    if annotation(object, INSTALLATION_ANNOTATION).is_some() {
-        return Ok(Err(CannotInject::Ours));
+pub fn is_ours(object: &ObjectMeta) -> bool {
+    annotation(object, INSTALLATION_ANNOTATION).is_some()
+}
+
+pub async fn get<K: Kind>(client: &Client, name: &str) -> Result<Option<Target>> {
+    let request = Request::new(K::url_path(&(), None)).get(name, &GetParams::default())?;
+    found(fields::CA_BUNDLES.client(client).request(request).await)
+}
+
+/// Every field in the cluster, whether or not its object asks for our roots.
+pub async fn dependents(client: &Client, our_root: &Cert) -> Result<Vec<Dependent>> {
+    let mut all = dependents_of::<MutatingWebhookConfiguration>(client, our_root).await?;
+    all.extend(dependents_of::<ValidatingWebhookConfiguration>(client, our_root).await?);
+    all.extend(dependents_of::<CustomResourceDefinition>(client, our_root).await?);
+    all.extend(dependents_of::<APIService>(client, our_root).await?);
+    Ok(all)
+}
+
+async fn dependents_of<K: Kind>(client: &Client, our_root: &Cert) -> Result<Vec<Dependent>> {
+    let (client, request) = (fields::CA_BUNDLES.client(client), Request::new(K::url_path(&(), None)));
+    let fetch = async |params| Ok(client.request(request.list(&params)?).await?);
+    let (mut targets, mut found) =
+        (pin!(paged::<Target, _>(ListParams::default().limit(25), fetch)), Vec::new());
+    while let Some(target) = targets.try_next().await? {
+        let fields = target.fields().unwrap_or_default().into_iter();
+        let servers: BTreeSet<_> =
+            fields.map(|(_, it)| (it.server().host, it.roots().contains(our_root))).collect();
+        found.extend(servers.into_iter().filter_map(|(host, has_our_root)| {
+            let object = format!("{} {}", K::kind(&()), target.name());
+            Some(Dependent::CaBundle { object, host: host.parse().ok()?, has_our_root })
+        }));
     }
-    let request = Request::new(K::url_path(&(), None))
-        .get(object.name.as_deref().unwrap_or_default(), &GetParams::default())?;
-    let target: Option<Target> = found(fields::CA_BUNDLES.client(client).request(request).await)?;
-    Ok(target.map_or(Ok(None), |target| target.patch(&Cert::bundle(roots))))
+    Ok(found)
 }
 
 /// The objects that ask for these roots, and don't have them.
@@ -66,7 +84,8 @@ async fn stale_of<K: Kind>(client: &Client, roots: &[Cert]) -> Result<Vec<String
         pin!(listed::<PartialObjectMeta<K>>(fields::CA_INJECTION.all(client), ListParams::default()));
     while let Some(object) = objects.try_next().await? {
         if asks(&object.metadata)
-            && matches!(patch_for::<K>(client, &object.metadata, roots).await?, Ok(Some(_)))
+            && !is_ours(&object.metadata)
+            && get::<K>(client, &object.name_any()).await?.is_some_and(|target| !target.has(roots))
         {
             stale.push(format!("{} {}", K::kind(&()), object.name_any()));
         }

@@ -5,15 +5,9 @@ use std::{pin::pin, time::Duration};
 use futures::TryStreamExt;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Secret;
-use kube::{Client, ResourceExt, api::ListParams};
+use kube::{Client, ResourceExt};
 
-use super::{
-    Result,
-    api::{fields, pager::listed},
-    ca_bundles,
-    certificate_apis::CertificateApis,
-    namespaces, service_secrets,
-};
+use super::{Result, api::fields, ca_bundles, certificate_apis::CertificateApis, namespaces, secrets};
 use crate::{
     ca::{
         Ca,
@@ -59,13 +53,12 @@ impl Consumers {
         Ok(behind)
     }
 
-    /// Of the Services' Secrets, the one whose certificate from `ca` expires last.
+    /// Of the renewed Secrets, the one whose certificate from `ca` expires last.
     pub async fn lasting_secret(&self, ca: &Ca) -> Result<Option<LastingSecret>> {
         let Some(longest) = self.longest_secret else { return Ok(None) };
         let (enabled, now) = (namespaces::enabled(&self.client).await?, Timestamp::now());
         // Small pages, because a chain can be large.
-        let ours = ListParams::default().labels(&service_secrets::selector()).limit(10);
-        let mut secrets = pin!(listed::<Secret>(fields::SECRET_CHAIN.all(&self.client), ours));
+        let mut secrets = pin!(secrets::renewed::<Secret>(fields::SECRET_CHAIN.all(&self.client), 10));
         let mut latest: Option<LastingSecret> = None;
         while let Some(secret) = secrets.try_next().await? {
             let namespace = secret.namespace().unwrap_or_default();

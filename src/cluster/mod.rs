@@ -14,7 +14,7 @@ pub mod lookup;
 pub mod namespaces;
 pub mod pod_certificate_requests;
 pub mod pods;
-pub mod service_secrets;
+pub mod secrets;
 pub mod services;
 pub mod signing_keys;
 pub mod survey;

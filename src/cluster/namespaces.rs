@@ -33,8 +33,20 @@ pub async fn check_open(
     name: &str,
     own_namespace: &str,
 ) -> Result<Result<(), ClosedNamespace>> {
-    Ok(if policy::is_exempt(name, own_namespace) {
-        Err(ClosedNamespace::Exempt(name.into()))
+    if policy::is_exempt(name, own_namespace) {
+        return Ok(Err(ClosedNamespace::Exempt(name.into())));
+    }
+    check_open_to_secrets(client, name, own_namespace).await
+}
+
+/// The same for Secrets, which `kube-system` may have too, since no pod's creation waits for one.
+pub async fn check_open_to_secrets(
+    client: &Client,
+    name: &str,
+    own_namespace: &str,
+) -> Result<Result<(), ClosedNamespace>> {
+    Ok(if name == own_namespace {
+        Err(ClosedNamespace::Own(name.into()))
     } else if is_enabled(client, name).await? {
         Ok(())
     } else {

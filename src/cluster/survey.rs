@@ -16,9 +16,9 @@ use super::{
     api::{
         fields,
         index::Key,
-        pager::{listed, paged},
+        pager::{self, paged},
     },
-    namespaces, pods, service_secrets,
+    namespaces, pods, secrets,
 };
 use crate::{
     ca::goal::Goal,
@@ -52,8 +52,8 @@ impl Survey {
     pub async fn for_each(&self, mut visit: impl FnMut(Consumer)) -> Result<()> {
         let (enabled, mut secrets) = (namespaces::enabled(&self.client).await?, HashMap::new());
         if self.has_secrets {
-            let ours = ListParams::default().labels(&service_secrets::selector());
-            let mut all = pin!(listed(fields::RECORD.all::<PartialObjectMeta<Secret>>(&self.client), ours));
+            let api = fields::RECORD.all::<PartialObjectMeta<Secret>>(&self.client);
+            let mut all = pin!(secrets::renewed(api, pager::PAGE_SIZE));
             while let Some(PartialObjectMeta { metadata, .. }) = all.try_next().await? {
                 let key = Key::of(&metadata);
                 if let Some(secret) = SecretConsumer::new(&metadata)

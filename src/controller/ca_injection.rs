@@ -1,9 +1,20 @@
 //! Keeps our roots in the `caBundle` fields of objects that have the annotation `gatehouse.dev/inject-ca`.
 
-use std::{convert::Infallible, rc::Rc, time::Instant};
+use std::{
+    cell::RefCell,
+    collections::HashMap,
+    convert::Infallible,
+    rc::Rc,
+    time::{Duration, Instant},
+};
 
 use futures::{StreamExt, stream};
-use kube::{Client, Resource, ResourceExt, api::Patch, core::PartialObjectMeta};
+use jiff::Timestamp;
+use kube::{
+    Client, Resource, ResourceExt,
+    api::Patch,
+    core::{ObjectMeta, PartialObjectMeta},
+};
 use tokio_stream::wrappers::WatchStream;
 use tracing::info;
 
@@ -21,24 +32,36 @@ use crate::{
         },
         ca_bundles,
         events::Events,
+        secrets,
     },
     issuer::LiveIssuer,
-    policy::annotation,
-    workload::annotations::INJECT_CA,
+    policy::{
+        annotation,
+        ca_injection::{CannotInject, FormerCas, Memory},
+    },
+    text::summarize,
+    wellknown::is_dns_label,
+    workload::annotations::{CERT_MANAGER_INJECT_CA, INJECT_CA},
 };
 
 /// Objects with no namespace get half of it.
 const CONCURRENCY: usize = 4;
+/// While a former CA is kept, the Secrets that can end that are read this often.
+const RECHECK: Duration = Duration::from_mins(5);
 
 pub struct Reconciler {
     pub client: Client,
     pub issuer: LiveIssuer,
     pub events: Events,
     pub writes: WriteLimit,
+    /// Whether Secrets are served, and so may be read.
+    pub has_secrets: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
 enum Error {
+    #[error(transparent)]
+    Refused(#[from] CannotInject),
     #[error(transparent)]
     Api(#[from] cluster::Error),
     #[error(transparent)]
@@ -46,67 +69,116 @@ enum Error {
 }
 
 pub async fn run<K: Kind>(reconciler: Rc<Reconciler>) -> Infallible {
-    let annotated = Index::default();
+    let (annotated, memories) = (Index::default(), RefCell::new(HashMap::new()));
     let events =
         watch::objects(fields::CA_INJECTION.all::<PartialObjectMeta<K>>(&reconciler.client), watch::all());
-    let edits = annotated
-        .follow(events, |object| annotation(&object.metadata, INJECT_CA).is_some().then(|| Rc::new(object)));
+    let edits = annotated.follow(events, |object| {
+        let is_annotated =
+            annotation(&object.metadata, INJECT_CA).is_some() || asks_cert_manager(&object.metadata);
+        is_annotated.then(|| Rc::new(object))
+    });
     let new_roots =
         WatchStream::from_changes(reconciler.issuer.clone()).flat_map(|_| stream::iter(annotated.keys()));
-    let reconcile = async |key: &Key| match annotated.get(key) {
-        Some(object) => reconciler.reconcile(&object).await,
-        None => Next::OnChange,
+    let reconcile = async |key: &Key| {
+        let remembered = memories.borrow_mut().remove(key);
+        let Some(object) = annotated.get(key) else { return Next::OnChange };
+        let mut memory = remembered.filter(|(uid, _)| *uid == object.uid()).unwrap_or_default().1;
+        let next = reconciler.reconcile(&object, &mut memory).await;
+        memories.borrow_mut().insert(key.clone(), (object.uid(), memory));
+        next
     };
     queue::run(stream::select(edits.map(|change| change.key), new_roots), CONCURRENCY, reconcile).await
 }
 
+/// Such an object's CA is remembered, since the apply that moves it to us may also empty the field.
+fn asks_cert_manager(object: &ObjectMeta) -> bool {
+    CERT_MANAGER_INJECT_CA.into_iter().any(|key| annotation(object, key).is_some())
+}
+
 impl Reconciler {
-    async fn reconcile<K: Kind>(&self, object: &PartialObjectMeta<K>) -> Next {
-        let events = self.events.about(object.object_ref(&()));
-        if ca_bundles::asks(&object.metadata) {
-            if let Err(error) = self.inject(object, &events).await {
-                if !matches!(&error, Error::Api(error) if error.retry() == Retry::AtOnce) {
-                    events
-                        .warning(
-                            "CAInjectionFailed",
-                            &format!("can't write the `caBundle`, which holds up any root rotation: {error}"),
-                        )
-                        .await;
-                }
-                return Next::Retry;
-            }
-        } else if annotation(&object.metadata, INJECT_CA)
-            .is_some_and(|value| !value.eq_ignore_ascii_case("false"))
+    async fn reconcile<K: Kind>(&self, object: &PartialObjectMeta<K>, memory: &mut Memory) -> Next {
+        let (events, asks) = (self.events.about(object.object_ref(&())), ca_bundles::asks(&object.metadata));
+        if !asks
+            && annotation(&object.metadata, INJECT_CA).is_some_and(|it| !it.eq_ignore_ascii_case("false"))
         {
             events
                 .warning("CAInjectionRefused", &format!("annotation {INJECT_CA}: write `true` or `false`"))
                 .await;
         }
-        Next::OnChange
-    }
-
-    async fn inject<K: Kind>(&self, object: &PartialObjectMeta<K>, events: &Events) -> Result<(), Error> {
-        // Only our own roots: an additional one may be another cluster's, whose workloads must not pose as a
-        // webhook here.
-        let issuer = self.issuer.borrow().clone();
-        if issuer.roots.own().is_empty() {
-            return Ok(());
-        }
-        match ca_bundles::patch_for::<K>(&self.client, &object.metadata, issuer.roots.own()).await? {
-            Err(why) => events.warning("CAInjectionRefused", &why.to_string()).await,
-            Ok(None) => {}
-            Ok(Some(patch)) => {
-                self.writes.take(&object.uid().unwrap_or_default(), Instant::now())?;
-                let params = patch::params();
-                let patch = Patch::<()>::Json(serde_json::from_value(patch).map_err(cluster::Error::from)?);
-                fields::IDENTITY
-                    .all::<PartialObjectMeta<K>>(&self.client)
-                    .patch(&object.name_any(), &params, &patch)
-                    .await
-                    .map_err(cluster::Error::from)?;
-                info!(kind = %K::kind(&()), name = object.name_any(), "wrote the caBundle");
+        match self.inject(object, memory, &events).await {
+            Ok(next) => next,
+            Err(error @ Error::Refused(_)) => {
+                events.warning("CAInjectionRefused", &error.to_string()).await;
+                Next::OnChange
+            }
+            Err(Error::Api(error)) if !asks || error.retry() == Retry::AtOnce => Next::Retry,
+            Err(error) => {
+                let note = format!("can't write the `caBundle`, which holds up any root rotation: {error}");
+                events.warning("CAInjectionFailed", &note).await;
+                Next::Retry
             }
         }
-        Ok(())
+    }
+
+    async fn inject<K: Kind>(
+        &self,
+        object: &PartialObjectMeta<K>,
+        memory: &mut Memory,
+        events: &Events,
+    ) -> Result<Next, Error> {
+        let (issuer, name) = (self.issuer.borrow().clone(), object.name_any());
+        let Some(target) = ca_bundles::get::<K>(&self.client, &name).await? else {
+            return Ok(Next::OnChange);
+        };
+        let asks = ca_bundles::asks(&object.metadata) && !issuer.roots.own().is_empty();
+        memory.is_ours &= asks && !asks_cert_manager(&object.metadata);
+        memory.former = target.former_cas(&issuer.stored, memory, Timestamp::now());
+        if !asks {
+            return Ok(Next::OnChange);
+        }
+        if ca_bundles::is_ours(&object.metadata) {
+            return Err(CannotInject::Ours.into());
+        }
+        let next = self.drop_unused(&mut memory.former).await?;
+
+        // Only our own roots: an additional one may be another cluster's, whose workloads must not pose as a
+        // webhook here.
+        if let Some(patch) = target.patch(issuer.roots.own(), &memory.former)? {
+            self.writes.take(&object.uid().unwrap_or_default(), Instant::now())?;
+            let patch = Patch::<()>::Json(serde_json::from_value(patch).map_err(cluster::Error::from)?);
+            let api = fields::IDENTITY.all::<PartialObjectMeta<K>>(&self.client);
+            api.patch(&name, &patch::params(), &patch).await.map_err(cluster::Error::from)?;
+            info!(kind = %K::kind(&()), name, "wrote the caBundle");
+            let kept: Vec<_> =
+                memory.former.0.values().flatten().map(|ca| format!("`{}`", ca.name())).collect();
+            if !kept.is_empty() {
+                let note = format!(
+                    "the `caBundle` still trusts {}, whose certificate may be in use",
+                    summarize(&kept, ", ")
+                );
+                events.normal("FormerCAKept", &note).await;
+            }
+        }
+        memory.is_ours = true;
+        Ok(next)
+    }
+
+    /// Only a server's own namespace can say that its old certificate is out of use. Returns when to ask again.
+    async fn drop_unused(&self, former: &mut FormerCas) -> cluster::Result<Next> {
+        let (now, mut ends) = (Timestamp::now(), Vec::new());
+        for (server, kept) in former.0.clone() {
+            let until = match (&server.namespace, server.host.parse()) {
+                (Some(namespace), Ok(host)) if self.has_secrets && is_dns_label(namespace) => {
+                    secrets::former_served_until(&self.client, namespace, &host).await?
+                }
+                _ => None,
+            };
+            if until.is_some_and(|until| until <= now) {
+                former.0.remove(&server);
+            } else {
+                ends.extend(kept.iter().map(|ca| ca.not_after).chain(until).chain([now + RECHECK]));
+            }
+        }
+        Ok(ends.into_iter().min().map_or(Next::OnChange, Next::at))
     }
 }

@@ -1,9 +1,12 @@
 //! Notices certificates that have gone bad, also when no request for one arrives. It watches only the metadata of pods
 //! and Secrets that have a record.
 
-use std::{cell::Cell, collections::HashMap, convert::Infallible, pin::pin, rc::Rc, time::Duration};
+use std::{cell::Cell, collections::BTreeMap, convert::Infallible, rc::Rc, sync::Arc, time::Duration};
 
-use futures::{StreamExt, stream::FuturesUnordered};
+use futures::{
+    StreamExt,
+    stream::{self, FuturesUnordered},
+};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Pod, Secret};
 use kube::{
@@ -21,10 +24,10 @@ use crate::{
             watch,
         },
         events::Events,
-        pods, service_secrets,
+        pods, secrets,
     },
     issuer::LiveIssuer,
-    telemetry::metrics::Counts,
+    telemetry::metrics::{Counts, Troubled},
     workload::{
         record::CertificateRecord,
         secret,
@@ -49,6 +52,9 @@ const LABELS: [(State, &str); 7] = [
     (State::Valid, "valid"),
 ];
 
+/// How many certificates are in each state, the worst first. Those that are not valid are counted by namespace.
+type Tally = BTreeMap<(State, Option<Arc<str>>), usize>;
+
 struct Tracked {
     uid: Box<str>,
     health: Health,
@@ -58,27 +64,27 @@ struct Tracked {
 
 pub async fn of_pods(client: Client, issuer: LiveIssuer, events: Events) -> Infallible {
     let running = watch::all().labels(&pods::recorded()).fields(pods::UNFINISHED);
-    run::<Pod>(&client, running, &issuer, &events, Counts::pod_certificates()).await
+    run::<Pod>(&client, &[running], &issuer, &events, Counts::pod_certificates()).await
 }
 
 pub async fn of_secrets(client: Client, issuer: LiveIssuer, events: Events) -> Infallible {
-    let ours = watch::all().labels(&service_secrets::selector());
-    run::<Secret>(&client, ours, &issuer, &events, Counts::secret_certificates()).await
+    let ours = secrets::selectors().map(|selector| watch::all().labels(&selector));
+    run::<Secret>(&client, &ours, &issuer, &events, Counts::secret_certificates()).await
 }
 
 async fn run<K: Kind>(
     client: &Client,
-    chosen: watcher::Config,
+    chosen: &[watcher::Config],
     issuer: &LiveIssuer,
     events: &Events,
     mut counts: Counts,
 ) -> Infallible {
-    let (kind, index) = (K::kind(&()), Index::default());
-    let records = watch::objects(fields::RECORD.all::<PartialObjectMeta<K>>(client), chosen);
-    let mut changes = pin!(index.follow(records, |object| track(
-        &kind,
-        Some(object.metadata).filter(|it| kind == "Pod" || !secret::is_copy(it))?
-    )));
+    let (kind, indexes) = (K::kind(&()), chosen.iter().map(|_| Index::default()).collect::<Vec<_>>());
+    let mut changes = stream::select_all(indexes.iter().zip(chosen).map(|(index, chosen)| {
+        let records = watch::objects(fields::RECORD.all::<PartialObjectMeta<K>>(client), chosen.clone());
+        Box::pin(index.follow(records, |object| track(&kind, object.metadata)))
+    }));
+    let mut troubled = Troubled::new(&kind);
     let (mut ticks, mut reports) = (tokio::time::interval(TICK), FuturesUnordered::new());
     loop {
         tokio::select! {
@@ -90,7 +96,9 @@ async fn run<K: Kind>(
             Some(()) = reports.next() => {}
             _ = ticks.tick() => {
                 let trusted = Some(issuer.borrow().roots.published()).filter(|roots| !roots.is_empty()).map(Trusted::new);
-                for (key, tracked) in review(&index, trusted.as_ref(), &mut counts, MAX_EVENTS_AT_ONCE - reports.len()) {
+                let (tally, due) = review(&indexes, trusted.as_ref(), MAX_EVENTS_AT_ONCE - reports.len());
+                publish(&tally, &mut counts, &mut troubled);
+                for (key, tracked) in due {
                     reports.push(report(events, &kind, key, tracked));
                 }
             }
@@ -98,34 +106,49 @@ async fn run<K: Kind>(
     }
 }
 
-fn track(kind: &str, ObjectMeta { uid, annotations, .. }: ObjectMeta) -> Option<Rc<Tracked>> {
-    let record = CertificateRecord::read(annotations.as_ref());
-    let record = if kind == "Pod" { record.of_pod(uid.as_deref()) } else { record };
-    let tracked = Tracked { uid: uid?.into(), health: record.health(), reported: State::Valid.into() };
-    record.issued.map(|_| tracked.into())
+/// A Secret that never got its certificate counts too. A pod that gets none does not start, which is alarm enough.
+fn track(kind: &str, object: ObjectMeta) -> Option<Rc<Tracked>> {
+    let record = CertificateRecord::read(object.annotations.as_ref());
+    let record = if kind == "Pod" { record.of_pod(object.uid.as_deref()) } else { record };
+    let counts = match kind {
+        "Pod" => record.issued.is_some(),
+        _ => !secret::is_copy(&object) && (record.issued.is_some() || record.failure.is_some()),
+    };
+    let tracked = Tracked { uid: object.uid?.into(), health: record.health(), reported: State::Valid.into() };
+    counts.then(|| tracked.into())
 }
 
-/// Sets the metric, and returns up to `limit` certificates for which an Event has become due.
+/// Also returns up to `limit` certificates for which an Event has become due.
 fn review(
-    index: &Index<Rc<Tracked>>,
+    indexes: &[Index<Rc<Tracked>>],
     trusted: Option<&Trusted>,
-    counts: &mut Counts,
     limit: usize,
-) -> Vec<(Key, Rc<Tracked>)> {
-    let (now, mut due) = (Timestamp::now(), Vec::<(Key, _)>::new());
-    let mut tally = HashMap::from(LABELS.map(|(state, label)| (state, (label, 0))));
-    index.for_each(|key, tracked| {
-        let state = tracked.health.state(trusted, now);
-        tally.entry(state).and_modify(|(_, count)| *count += 1);
-        let has_room =
-            || due.iter().filter(|(it, _)| it.namespace == key.namespace).count() < MAX_EVENTS_PER_NAMESPACE;
-        if warning(state).is_some() && tracked.reported.get() != state && due.len() < limit && has_room() {
-            tracked.reported.set(state);
-            due.push((key.clone(), tracked.clone()));
-        }
+) -> (Tally, Vec<(Key, Rc<Tracked>)>) {
+    let (now, mut tally, mut due) = (Timestamp::now(), Tally::new(), Vec::<(Key, _)>::new());
+    for index in indexes {
+        index.for_each(|key, tracked| {
+            let state = tracked.health.state(trusted, now);
+            *tally.entry((state, (state != State::Valid).then(|| key.namespace.clone()))).or_default() += 1;
+            let has_room = || {
+                due.iter().filter(|(it, _)| it.namespace == key.namespace).count() < MAX_EVENTS_PER_NAMESPACE
+            };
+            if warning(state).is_some() && tracked.reported.get() != state && due.len() < limit && has_room()
+            {
+                tracked.reported.set(state);
+                due.push((key.clone(), tracked.clone()));
+            }
+        });
+    }
+    (tally, due)
+}
+
+fn publish(tally: &Tally, counts: &mut Counts, troubled: &mut Troubled) {
+    let labeled = tally.iter().filter_map(|((state, namespace), count)| {
+        Some((LABELS.iter().find(|(it, _)| it == state)?.1, namespace.as_deref(), *count))
     });
-    counts.set(tally.into_values());
-    due
+    let totals = labeled.clone().map(|(state, _, count)| (state, count));
+    counts.set(LABELS.map(|(_, state)| (state, 0)).into_iter().chain(totals));
+    troubled.set(labeled.filter_map(|(state, namespace, count)| Some((state, namespace?, count))));
 }
 
 /// A failure has had its Event where it happened.

@@ -9,7 +9,7 @@ pub mod peers;
 pub mod pod_certificates;
 pub mod queue;
 pub mod registration;
-pub mod service_secrets;
+pub mod secrets;
 pub mod token_gc;
 pub mod trust_bundle;
 pub mod write_limit;

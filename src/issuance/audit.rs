@@ -18,6 +18,11 @@ pub struct AuditRecord {
     pub pod: Option<PodRef>,
     /// The Service that the certificate is for, with its namespace.
     pub service: Option<String>,
+    /// The Secret that the certificate goes to, with its namespace.
+    pub secret: Option<String>,
+    pub csr: Option<String>,
+    /// The UID of the Service, the Secret or the CSR that asks.
+    pub uid: Option<String>,
     pub user: Option<String>,
     pub service_account: Option<String>,
     pub source: Option<IpAddr>,
@@ -33,7 +38,7 @@ pub struct AuditRecord {
 impl AuditRecord {
     /// Whether the caller is unauthenticated, in which case anyone can cause such records.
     pub(super) fn is_anonymous(&self) -> bool {
-        self.pod.is_none() && self.service.is_none() && self.user.is_none()
+        self.pod.is_none() && self.uid.is_none() && self.user.is_none()
     }
 
     /// A record that is `muted` shows only at the level `debug`.
@@ -56,6 +61,9 @@ impl AuditRecord {
                     pod = self.pod.as_ref().map(ToString::to_string).unwrap_or_default(),
                     pod_uid = self.pod.as_ref().map_or("", |pod| &pod.uid),
                     service = self.service.as_deref().unwrap_or_default(),
+                    secret = self.secret.as_deref().unwrap_or_default(),
+                    csr = self.csr.as_deref().unwrap_or_default(),
+                    uid = self.uid.as_deref().unwrap_or_default(),
                     user = self.user.as_deref().unwrap_or_default(),
                     service_account = self.service_account.as_deref().unwrap_or_default(),
                     source = self.source.map(|address| address.to_canonical().to_string()).unwrap_or_default(),

@@ -13,7 +13,7 @@ use super::{Approved, AuditRecord, Error, ErrorKind, Issuance, Requester};
 use crate::{
     cluster::{api::fields, namespaces},
     issuer::{Issuer, SubjectKey},
-    pki::Csr,
+    pki::{CertificateSpec, Csr},
     policy::{
         ClosedNamespace,
         csr::{self, Destination, ValidatedRequest, Violation, Violations},
@@ -23,13 +23,21 @@ use crate::{
 
 pub struct OwnedCsr<'a>(pub &'a CertificateSigningRequest);
 
+/// What the checks of a CSR have found.
+pub struct Checked {
+    pub spec: CertificateSpec,
+    /// Why each O or OU that the certificate won't have was left out.
+    pub dropped: Vec<String>,
+    /// The Secret to deliver to, if it exists.
+    pub target: Option<Secret>,
+}
+
 #[derive(Debug, thiserror::Error)]
 #[error("an authorizer could not answer: {0}")]
 struct AuthorizerFailed(String);
 
 impl Requester for OwnedCsr<'_> {
-    /// The Secret to deliver to, as the checks found it.
-    type Output = Option<Secret>;
+    type Output = Checked;
 
     fn credential(&self) -> &'static str {
         "csr"
@@ -43,9 +51,10 @@ impl Requester for OwnedCsr<'_> {
         record: &mut AuditRecord,
     ) -> Result<Approved<Self::Output>, Error> {
         let (client, spec) = (&issuance.client, &self.0.spec);
-        note_requester(spec, record);
+        note_requester(self.0, record);
         let destination = Destination::of(&self.0.metadata).map_err(Error::forbidden)?;
         let namespace = &destination.namespace;
+        record.secret = Some(destination.path(&destination.secret));
         let rights =
             destination.rights().map(|(verb, name)| missing_right(client, spec, verb, namespace, name));
         let mut violations = Violations(try_join_all(rights).await?.into_iter().flatten().collect());
@@ -60,9 +69,7 @@ impl Requester for OwnedCsr<'_> {
             violations.0.push(ClosedNamespace::NotEnabled(namespace.clone()).into());
         }
         match csr::validate(spec, Some(namespace), &issuance.rules()) {
-            Ok(ValidatedRequest { csr, spec }) if violations.0.is_empty() => {
-                Ok(Approved { key: SubjectKey::Requested(csr), spec, output: target })
-            }
+            Ok(request) if violations.0.is_empty() => Ok(approve(request, target)),
             validated => {
                 violations.0.extend(validated.err().unwrap_or_default().0);
                 Err(Error::forbidden(violations))
@@ -72,10 +79,10 @@ impl Requester for OwnedCsr<'_> {
 }
 
 /// A plain CSR that has been approved. The API server has checked the approver's right to do that.
-pub struct ApprovedCsr<'a>(pub &'a CertificateSigningRequestSpec);
+pub struct ApprovedCsr<'a>(pub &'a CertificateSigningRequest);
 
 impl Requester for ApprovedCsr<'_> {
-    type Output = ();
+    type Output = Checked;
 
     fn credential(&self) -> &'static str {
         "csr"
@@ -86,15 +93,29 @@ impl Requester for ApprovedCsr<'_> {
         issuance: &Issuance,
         _: &Issuer,
         record: &mut AuditRecord,
-    ) -> Result<Approved, Error> {
+    ) -> Result<Approved<Checked>, Error> {
         note_requester(self.0, record);
-        let ValidatedRequest { csr, spec } =
-            csr::validate(self.0, None, &issuance.rules()).map_err(Error::forbidden)?;
-        Ok(Approved { key: SubjectKey::Requested(csr), spec, output: () })
+        Ok(approve(csr::validate(&self.0.spec, None, &issuance.rules()).map_err(Error::forbidden)?, None))
     }
 }
 
-fn note_requester(spec: &CertificateSigningRequestSpec, record: &mut AuditRecord) {
+fn approve(
+    ValidatedRequest { csr, spec, dropped }: ValidatedRequest,
+    target: Option<Secret>,
+) -> Approved<Checked> {
+    Approved {
+        key: SubjectKey::Requested(csr),
+        spec: spec.clone(),
+        output: Checked { spec, dropped, target },
+    }
+}
+
+fn note_requester(
+    CertificateSigningRequest { metadata, spec, .. }: &CertificateSigningRequest,
+    record: &mut AuditRecord,
+) {
+    record.csr.clone_from(&metadata.name);
+    record.uid.clone_from(&metadata.uid);
     record.user.clone_from(&spec.username);
     let account = spec
         .username

@@ -174,6 +174,7 @@ impl KubeletRequest<'_> {
             rules.lifetimes.check(lifetime).map_err(|why| Error::forbidden(FixableRefusal::Lifetime(why)))?;
         }
         Ok(CertificateSpec {
+            attributes: Vec::new(),
             subject: identity.subject,
             lifetime,
             usage: Usage::Both,

@@ -4,7 +4,7 @@
 //! an agent ──┐
 //! a kubelet ─┼─ Requester::authorize ─ verdict ─ spec ─ signer ─▶ chain
 //! a CSR ─────┤                            └────────┴───────┴────▶ one audit record, one metric
-//! a Service ─┘
+//! a Secret ──┘
 //! ```
 //!
 //! A new kind of requester is one file beside `pod.rs` and `csr.rs` that implements [`Requester`].
@@ -16,7 +16,7 @@ mod error;
 pub mod kubelet;
 pub mod pod;
 pub mod pod_record;
-pub mod service;
+pub mod secret;
 mod throttle;
 
 use std::{
@@ -126,7 +126,7 @@ impl Issuance {
         let work = async {
             let _permit = self.admit()?;
             let Approved { key, spec, output } = requester.authorize(self, &issuer, &mut record).await?;
-            record.names = Some(spec.subject.to_string());
+            record.names = Some(spec.names());
             self.account_for(&spec, &issuer)
                 .await
                 .map_err(|error| Error::new(ErrorKind::Unavailable, error))?;

@@ -14,7 +14,7 @@ use crate::{
     cluster::namespaces,
     config::duration,
     issuer::{Issuer, SubjectKey},
-    pki::{self, CertificateSpec, Csr, PodRef, Usage},
+    pki::{self, CertificateSpec, Csr, PodRef},
     policy::Rules,
     workload::{
         annotations,
@@ -131,7 +131,7 @@ impl PodRequest<'_> {
         let pod = Some(reference.clone());
         Ok(Approved {
             key,
-            spec: CertificateSpec { subject: identity.subject, lifetime, usage: Usage::Both, pod },
+            spec: CertificateSpec { pod, ..CertificateSpec::new(identity.subject, lifetime) },
             output: (),
         })
     }

@@ -16,7 +16,7 @@ use super::{
 use crate::{
     cluster::{consumers::Consumers, survey::Survey},
     controller::{
-        ca_injection, cluster_trust_bundle, csr, expiry, registration::Registrar, service_secrets, token_gc,
+        ca_injection, cluster_trust_bundle, csr, expiry, registration::Registrar, secrets, token_gc,
         trust_bundle::Publisher, write_limit::WriteLimit,
     },
     live::discovery,
@@ -83,7 +83,7 @@ pub fn spawn(services: &Services<'_>, serving: &ServingCa, registrar: Option<Rc<
         tasks.spawn("csrs", csr::run(reconciler));
     }
     if config.has_service_secrets() {
-        spawn_service_secrets(services, &mut tasks);
+        spawn_secrets(services, &mut tasks);
     }
     if config.ca_injection.enabled {
         spawn_ca_injection(services, &mut tasks);
@@ -108,13 +108,25 @@ fn spawn_workload_ca(services: &Services<'_>, tasks: &mut Tasks) {
     tasks.spawn("workload-ca-rotation", async move { Box::pin(keeper.lead(&issuer, &audience)).await });
 }
 
-fn spawn_service_secrets(services: &Services<'_>, tasks: &mut Tasks) {
-    let Context { client, events, .. } = services.context;
-    let reconciler =
-        service_secrets::Reconciler::new(client.clone(), services.issuance(client.clone()), events.clone());
-    let (issuer, rules) = (services.workload.issuer.clone(), services.addresses.rules.subscribe());
-    tasks.spawn("service-secrets", reconciler.run(issuer.clone(), rules));
-    tasks.spawn("secret-expiry", expiry::of_secrets(client.clone(), issuer, events.clone()));
+fn spawn_secrets(services: &Services<'_>, tasks: &mut Tasks) {
+    let Context { client, config, events, .. } = services.context;
+    let issuance = services.issuance(client.clone());
+    let reconciler = Rc::new(secrets::Reconciler::new(
+        client.clone(),
+        issuance,
+        events.clone(),
+        config.ca_injection.enabled,
+    ));
+    let inputs =
+        || (reconciler.clone(), services.workload.issuer.clone(), services.addresses.rules.subscribe());
+    let (reconciler, issuer, rules) = inputs();
+    tasks.spawn("service-secrets", async move { reconciler.serve_services(issuer, rules).await });
+    let (reconciler, issuer, rules) = inputs();
+    tasks.spawn("secrets", async move { reconciler.serve_secrets(issuer, rules).await });
+    tasks.spawn(
+        "secret-expiry",
+        expiry::of_secrets(client.clone(), services.workload.issuer.clone(), events.clone()),
+    );
 }
 
 fn spawn_ca_injection(services: &Services<'_>, tasks: &mut Tasks) {
@@ -123,6 +135,7 @@ fn spawn_ca_injection(services: &Services<'_>, tasks: &mut Tasks) {
         issuer: services.workload.issuer.clone(),
         events: services.context.events.clone(),
         writes: WriteLimit::default(),
+        has_secrets: services.context.config.has_service_secrets(),
     });
     tasks.spawn("mutating-ca-bundles", ca_injection::run::<MutatingWebhookConfiguration>(reconciler.clone()));
     tasks.spawn(

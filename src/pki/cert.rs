@@ -13,7 +13,7 @@ use x509_parser::{
 };
 
 use super::{
-    Error, Name, PublicKey, Subject, pem_blocks, pem_encode, sha256_hex,
+    Attribute, Error, Name, PublicKey, Subject, pem_blocks, pem_encode, sha256_hex,
     signature::{self, is_signature},
 };
 
@@ -232,6 +232,10 @@ impl Cert {
             common_name: common_name.unwrap_or_default().into(),
             sans: sans.iter().flat_map(|sans| &sans.value.general_names).flat_map(Name::from_x509).collect(),
         }
+    }
+
+    pub fn attributes(&self) -> Vec<Attribute> {
+        self.x509().iter().flat_map(|x509| Attribute::all_of(x509.subject())).flatten().collect()
     }
 
     /// Returns `None` if the certificate has no extended key usage for TLS.

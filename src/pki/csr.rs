@@ -10,7 +10,7 @@ use x509_parser::{
 };
 
 use super::{
-    Error, InvalidName, Name, PrivateKey, PublicKey, Subject,
+    Attribute, Error, InvalidAttribute, InvalidName, Name, PrivateKey, PublicKey, Subject,
     error::{BadRequest, Weakness},
     pem_blocks, pem_encode, sha256_hex,
     signature::is_signature,
@@ -28,7 +28,8 @@ pub struct Csr {
 pub struct RequestedExtensions {
     pub common_names: Vec<String>,
     /// The values of all subject attributes, common names included.
-    pub attributes: Vec<String>,
+    pub values: Vec<String>,
+    pub attributes: Vec<Result<Attribute, InvalidAttribute>>,
     pub sans: Vec<Result<Name, InvalidName>>,
     pub ca: bool,
 }
@@ -97,7 +98,8 @@ impl Csr {
         };
         let mut requested = RequestedExtensions {
             common_names: subject.iter_common_name().map(text).collect::<Result<_, _>>()?,
-            attributes: subject.iter_attributes().map(text).collect::<Result<_, _>>()?,
+            values: subject.iter_attributes().map(text).collect::<Result<_, _>>()?,
+            attributes: Attribute::all_of(subject),
             ..RequestedExtensions::default()
         };
         // Another signer may honor a second extension request that we would not have read.

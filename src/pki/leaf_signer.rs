@@ -1,5 +1,5 @@
 //! Signs with the CA's subject as the issuer, byte for byte. rcgen would parse that name and write it
-//! again, and lose what it can't hold, such as the second `DC` of an Active Directory name.
+//! again, and lose what it can't hold, such as the second `DC` of an Active Directory name, or a subject's second `OU`.
 
 use rcgen::{CertificateParams, Issuer, KeyIdMethod, PublicKeyData, SignatureAlgorithm, SigningKey};
 use x509_parser::extensions::ParsedExtension;
@@ -8,6 +8,8 @@ use super::{Cert, Error, PrivateKey};
 
 /// The issuer's index in a TBSCertificate, where it follows the version, the serial number and the algorithm.
 const ISSUER_FIELD: usize = 3;
+/// The validity lies between the two.
+const SUBJECT_FIELD: usize = ISSUER_FIELD + 2;
 
 #[derive(Debug)]
 pub(super) struct LeafSigner {
@@ -30,11 +32,20 @@ impl LeafSigner {
         Ok(Self { subject: x509.subject().as_raw().to_vec(), drafter: Issuer::new(params, Unsigned(key)) })
     }
 
-    pub fn sign(&self, params: &CertificateParams, key: &impl PublicKeyData) -> Result<Cert, Error> {
+    /// A `subject` replaces the one in `params`.
+    pub fn sign(
+        &self,
+        params: &CertificateParams,
+        subject: Option<Vec<u8>>,
+        key: &impl PublicKeyData,
+    ) -> Result<Cert, Error> {
         let draft = fields(params.signed_by(key, &self.drafter)?.der())?;
         let [body, algorithm, _] = &draft[..] else { return Err(Error::NotACertificate) };
         let mut body = fields(body)?;
         body.get_mut(ISSUER_FIELD).ok_or(Error::NotACertificate)?.clone_from(&self.subject);
+        if let Some(subject) = subject {
+            *body.get_mut(SUBJECT_FIELD).ok_or(Error::NotACertificate)? = subject;
+        }
         let body = sequence(&body);
         let signature = self.drafter.key().0.sign(&body)?;
         let signature = yasna::construct_der(|der| der.write_bitvec_bytes(&signature, 8 * signature.len()));

@@ -1,5 +1,6 @@
 //! Keys, certificates and the CAs that sign them. Time is always passed in.
 
+mod attribute;
 mod cert;
 mod constraints;
 mod csr;
@@ -13,8 +14,10 @@ mod name;
 pub mod path;
 mod signature;
 mod signer;
+mod spec;
 mod verify;
 
+pub use attribute::{Attribute, InvalidAttribute, MAX_ATTRIBUTES};
 pub use cert::{BACKDATE, Cert, PodRef, Usage};
 pub use constraints::NameConstraints;
 pub use csr::Csr;
@@ -25,7 +28,8 @@ pub use flaw::{Finding, Flaw};
 pub use key::{KeyType, PrivateKey, PublicKey};
 pub use name::{InvalidName, MAX_COMMON_NAME, MAX_SANS, Name, NotAnSvid, Subject};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error as _};
-pub use signer::{CaKeyPair, CertificateSpec, SigningCa};
+pub use signer::{CaKeyPair, SigningCa};
+pub use spec::CertificateSpec;
 pub use verify::{MAX_INTERMEDIATES, verify_chain};
 
 /// The contents of each PEM block whose label ends in `label`, whatever editor saved the file.

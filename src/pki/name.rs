@@ -5,6 +5,7 @@ use std::{fmt, net::IpAddr, str::FromStr};
 use url::Url;
 use x509_parser::extensions::GeneralName;
 
+use super::Attribute;
 use crate::text::quote;
 
 /// Public CAs have the same limit, and a certificate with this many SANs still fits in one TLS record.
@@ -87,6 +88,11 @@ impl fmt::Display for Subject {
 pub struct NotAnSvid;
 
 impl Subject {
+    /// The names as they are displayed, followed by these attributes.
+    pub fn with(&self, attributes: &[Attribute]) -> String {
+        attributes.iter().fold(self.to_string(), |text, attribute| format!("{text},{attribute}"))
+    }
+
     pub fn check_svid(&self) -> Result<(), NotAnSvid> {
         let uris =
             || self.sans.iter().filter_map(|san| if let Name::Uri(uri) = san { Some(uri) } else { None });

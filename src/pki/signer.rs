@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 use time::OffsetDateTime;
 
 use super::{
-    BadCa, Cert, Error, KeyType, MAX_COMMON_NAME, Name, NameConstraints, PodRef, PrivateKey, PublicKey,
-    Subject, Usage, cert::BACKDATE, leaf_signer::LeafSigner, verify_chain,
+    Attribute, BadCa, Cert, CertificateSpec, Error, KeyType, MAX_COMMON_NAME, Name, NameConstraints, PodRef,
+    PrivateKey, PublicKey, Subject, Usage, cert::BACKDATE, leaf_signer::LeafSigner, verify_chain,
 };
 
 /// A key with a chain that leads to the first of `roots`.
@@ -30,15 +30,6 @@ pub struct SigningCa {
 pub struct CaKeyPair {
     pub cert: Cert,
     pub key: PrivateKey,
-}
-
-/// Everything that goes into a leaf besides its key. Whoever builds one has checked it against the policy.
-#[derive(Debug)]
-pub struct CertificateSpec {
-    pub subject: Subject,
-    pub lifetime: Duration,
-    pub usage: Usage,
-    pub pod: Option<PodRef>,
 }
 
 impl SigningCa {
@@ -65,7 +56,7 @@ impl SigningCa {
     pub fn self_test(&self, authority: &Name, now: Timestamp) -> Result<(), Error> {
         self.constraints.check(authority).map_err(|why| BadCa::ExcludesAuthority(why.into()))?;
         let subject = Subject { common_name: authority.to_string(), sans: vec![authority.clone()] };
-        let spec = CertificateSpec { subject, lifetime: BACKDATE, usage: Usage::Both, pod: None };
+        let spec = CertificateSpec::new(subject, BACKDATE);
         let chain = self.sign(&PrivateKey::generate(KeyType::EcP256)?.public()?, &spec, now)?;
         verify_chain(&chain, &self.roots, Usage::Both, now).map_err(|why| BadCa::Trial(why.into()))?;
         Ok(())
@@ -99,7 +90,13 @@ impl SigningCa {
         };
         params.custom_extensions.extend(spec.pod.as_ref().map(PodRef::to_extension));
 
-        let leaf = self.leaf_signer.sign(&params, key)?;
+        let subject = spec.attributes.first().map(|first| {
+            let has_common_name = params.distinguished_name.get(&DnType::CommonName).is_some();
+            // With an empty subject, rcgen would mark the SANs as critical.
+            params.distinguished_name.push(DnType::OrganizationName, first.value());
+            Attribute::subject(&spec.attributes, has_common_name.then_some(&spec.subject.common_name))
+        });
+        let leaf = self.leaf_signer.sign(&params, subject, key)?;
         let intermediates = self.chain.iter().filter(|cert| !self.roots.contains(cert)).cloned();
         Ok([leaf].into_iter().chain(intermediates).collect())
     }
@@ -186,7 +183,11 @@ mod tests {
     ) -> Result<Vec<Cert>, Error> {
         let key = PrivateKey::generate(KeyType::EcP256)?.public()?;
         let subject = Subject { common_name: "db".into(), sans: vec!["db".parse()?] };
-        signer.sign(&key, &CertificateSpec { subject, lifetime, usage: Usage::Both, pod: pod.cloned() }, now)
+        signer.sign(
+            &key,
+            &CertificateSpec { pod: pod.cloned(), ..CertificateSpec::new(subject, lifetime) },
+            now,
+        )
     }
 
     fn two_levels() -> (CaKeyPair, CaKeyPair) {

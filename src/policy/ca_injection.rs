@@ -1,11 +1,23 @@
-//! Where the `caBundle` fields are in a webhook configuration, a CRD or an APIService.
+//! The `caBundle` fields of a webhook configuration, a CRD or an APIService, and what each should hold.
 
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
 use k8s_openapi::ByteString;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use crate::{
+    ca::Stored,
+    pki::{Cert, Name},
+    wellknown::FIELD_MANAGER,
+};
+
+/// This line parts our roots from the CA that the field had before. A reader of PEM skips it.
+const FORMER: &str = "# Gatehouse keeps the former CA while its certificate may be in use:\n";
+
 /// The few fields that injection reads from any of those kinds. The rest is skipped: a CRD's schema can be megabytes.
-#[derive(Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct Target {
     metadata: Metadata,
@@ -13,38 +25,76 @@ pub struct Target {
     spec: Spec,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Metadata {
+    name: String,
     resource_version: String,
+    managed_fields: Vec<Writer>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct Writer {
+    manager: String,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Webhook {
-    client_config: Option<ClientConfig>,
+    client_config: Option<Field>,
 }
 
-#[derive(Default, Deserialize)]
+/// A `caBundle`, and the server that it is for.
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct ClientConfig {
+pub struct Field {
     ca_bundle: Option<ByteString>,
+    service: Option<ServiceName>,
+    url: Option<String>,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct ServiceName {
+    namespace: String,
+    name: String,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
 struct Spec {
     conversion: Conversion,
-    service: Option<serde::de::IgnoredAny>,
-    ca_bundle: Option<ByteString>,
+    #[serde(flatten)]
+    field: Field,
     #[serde(rename = "insecureSkipTLSVerify")]
     insecure: bool,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 struct Conversion {
     webhook: Webhook,
+}
+
+/// The CAs that an object's fields had before ours, by server.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct FormerCas(pub BTreeMap<Server, Vec<Cert>>);
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Server {
+    /// The name that the API server checks.
+    pub host: String,
+    /// The namespace of its Service, if it is not called by URL.
+    pub namespace: Option<String>,
+}
+
+/// What an earlier look at an object has found.
+#[derive(Clone, Default)]
+pub struct Memory {
+    /// Whether we keep its fields, so that whatever else appears there is drift.
+    pub is_ours: bool,
+    pub former: FormerCas,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -62,31 +112,92 @@ pub enum CannotInject {
 }
 
 impl Target {
-    /// A JSON patch, or `None` if every field is current. The patch fails if the object changed after it was read.
-    pub fn patch(&self, pem: &str) -> Result<Option<Value>, CannotInject> {
+    pub fn name(&self) -> &str {
+        &self.metadata.name
+    }
+
+    /// Each field, after the JSON pointer to its parent.
+    pub fn fields(&self) -> Result<Vec<(String, &Field)>, CannotInject> {
         let hooks =
             self.webhooks.iter().enumerate().map(|(index, hook)| (format!("/webhooks/{index}"), hook));
         let hooks = hooks.chain([("/spec/conversion/webhook".into(), &self.spec.conversion.webhook)]);
         let fields: Vec<_> = hooks
-            .filter_map(|(path, hook)| {
-                Some((path + "/clientConfig", &hook.client_config.as_ref()?.ca_bundle))
-            })
-            .chain(self.spec.service.map(|_| ("/spec".into(), &self.spec.ca_bundle)))
+            .filter_map(|(path, hook)| Some((path + "/clientConfig", hook.client_config.as_ref()?)))
+            .chain(self.spec.field.service.is_some().then(|| ("/spec".into(), &self.spec.field)))
             .collect();
-        if self.spec.insecure {
-            return Err(CannotInject::Insecure);
+        match fields[..] {
+            _ if self.spec.insecure => Err(CannotInject::Insecure),
+            [] => Err(CannotInject::NoField),
+            _ => Ok(fields),
         }
-        if fields.is_empty() {
-            return Err(CannotInject::NoField);
+    }
+
+    /// The CAs to keep beside ours.
+    pub fn former_cas(&self, stored: &Stored, memory: &Memory, now: Timestamp) -> FormerCas {
+        let own = stored.ca.roots();
+        let is_ours =
+            memory.is_ours || self.metadata.managed_fields.iter().any(|it| it.manager == FIELD_MANAGER);
+        let mut former = FormerCas::default();
+        for (_, field) in self.fields().unwrap_or_default() {
+            let (server, found) = (field.server(), field.roots());
+            let kept = match field.text().split_once(FORMER) {
+                Some((_, marked)) => Cert::all_from_pem(marked.as_bytes()).unwrap_or_default(),
+                None if !is_ours && !found.is_empty() => found,
+                // Somebody has removed the former CA on purpose.
+                None if found.iter().any(|root| own.contains(root)) => Vec::new(),
+                // A manifest has emptied the field, as one with a placeholder does.
+                None => memory.former.0.get(&server).cloned().unwrap_or_default(),
+            };
+            // A root that we have retired must not come back with an old manifest.
+            let is_foreign = |it: &&Cert| !own.contains(it) && !stored.has_retired(it);
+            let all = former.0.entry(server).or_default();
+            *all = Cert::sorted(kept.iter().filter(is_foreign).filter(|it| it.not_after > now).chain(&*all));
         }
-        let wanted = ByteString(pem.into());
-        let stale = fields.into_iter().filter(|(_, found)| found.as_ref() != Some(&wanted));
-        let mut patch: Vec<_> = stale
-            .map(|(path, _)| json!({"op": "add", "path": path + "/caBundle", "value": wanted}))
-            .collect();
+        former.0.retain(|_, kept| !kept.is_empty());
+        former
+    }
+
+    /// A JSON patch, or `None` if every field is current. The patch fails if the object changed after it was read.
+    pub fn patch(&self, own: &[Cert], former: &FormerCas) -> Result<Option<Value>, CannotInject> {
+        let own = Cert::bundle(own);
+        let change = |(path, field): (String, &Field)| {
+            let kept = former.0.get(&field.server()).map(|kept| format!("{FORMER}{}", Cert::bundle(kept)));
+            let wanted = ByteString(format!("{own}{}", kept.unwrap_or_default()).into());
+            (field.ca_bundle.as_ref() != Some(&wanted))
+                .then(|| json!({"op": "add", "path": path + "/caBundle", "value": wanted}))
+        };
+        let mut patch: Vec<_> = self.fields()?.into_iter().filter_map(change).collect();
         Ok((!patch.is_empty()).then(|| {
             patch.push(json!({"op": "replace", "path": "/metadata/resourceVersion", "value": self.metadata.resource_version}));
             patch.into()
         }))
+    }
+
+    /// Whether every field has exactly these roots, apart from a former CA.
+    pub fn has(&self, own: &[Cert]) -> bool {
+        let own = Cert::bundle(own);
+        self.fields()
+            .unwrap_or_default()
+            .iter()
+            .all(|(_, field)| field.text().split(FORMER).next() == Some(&own))
+    }
+}
+
+impl Field {
+    pub fn server(&self) -> Server {
+        let of_url = || Some(Name::host_of(&self.url.as_ref()?.parse().ok()?)?.to_string());
+        let of_service = self.service.as_ref().map(|it| format!("{}.{}.svc", it.name, it.namespace));
+        Server {
+            host: of_service.or_else(of_url).unwrap_or_default(),
+            namespace: self.service.as_ref().map(|it| it.namespace.clone()),
+        }
+    }
+
+    pub fn roots(&self) -> Vec<Cert> {
+        Cert::all_from_pem(self.text().as_bytes()).unwrap_or_default()
+    }
+
+    fn text(&self) -> &str {
+        self.ca_bundle.as_ref().and_then(|bundle| str::from_utf8(&bundle.0).ok()).unwrap_or_default()
     }
 }

@@ -84,8 +84,10 @@ pub fn is_exempt(namespace: &str, own_namespace: &str) -> bool {
 /// Why nothing in a namespace gets a certificate.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ClosedNamespace {
-    #[error("pods and Services in namespace `{0}` never get a certificate; use another namespace")]
+    #[error("pods in namespace `{0}` never get a certificate; use another namespace")]
     Exempt(String),
+    #[error("Secrets in Gatehouse's own namespace `{0}` never get a certificate; use another namespace")]
+    Own(String),
     #[error(
         "namespace `{0}` is not enabled; run `kubectl label namespace {0} {key}={value}`",
         key = ENABLED_LABEL.0, value = ENABLED_LABEL.1

@@ -67,7 +67,7 @@ impl ListenerRenewer {
         // One name outside the CA's constraints would spoil the whole certificate.
         let (mut subject, constraints) = (subject.clone(), issuer.constraints());
         subject.sans.retain(|san| constraints.check(san).is_ok());
-        let spec = CertificateSpec { subject, lifetime: self.lifetime, usage: Usage::Server, pod: None };
+        let spec = CertificateSpec { usage: Usage::Server, ..CertificateSpec::new(subject, self.lifetime) };
         let chain = issuer.sign(&SubjectKey::Requested(Csr::nameless(&key)?), &spec).await?;
         self.tls.present(&chain, &key)?;
         Ok(chain.into_iter().next().ok_or(rustls::Error::NoCertificatesPresented)?)

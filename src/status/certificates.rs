@@ -1,19 +1,21 @@
-//! The state of certificates, from the record on each pod and on each Service's Secret.
+//! The state of certificates, from the record on each pod and each Secret.
 
 use std::{collections::BTreeMap, fmt};
 
+use futures::TryFutureExt;
 use jiff::Timestamp;
 use kube::{Client, core::ObjectMeta};
 use serde::Serialize;
 
 use super::Error;
 use crate::{
-    cluster::{self, bundle::Bundle, events, pods, service_secrets},
+    cluster::{self, bundle::Bundle, events, pods, secrets},
     pki::Cert,
     workload::{
         annotations,
         pod::Pod,
         record::{CertificateRecord, Failure},
+        secret::{self, Owner, takeover},
         state::State,
     },
 };
@@ -38,7 +40,7 @@ pub struct Row {
 pub enum Holder {
     Pod(String),
     Service(String),
-    /// A Secret that was made for a Service that is not there.
+    /// A Secret that is no Service's.
     Secret(String),
 }
 
@@ -64,10 +66,16 @@ pub async fn list(client: &Client, namespace: Option<&str>) -> Result<Listing, E
     pods::for_each(client, namespace, collect).await?;
 
     let mut listing = Listing::default();
-    match of_services(client, namespace).await {
-        Ok(services) => {
-            for (namespace, holder, record) in services {
-                found.entry(namespace).or_default().push((holder, record, Delivery::Secret));
+    let delivered =
+        secrets::delivered(client, namespace).map_ok(|all| all.into_iter().map(|it| (None, Some(it))));
+    match futures::try_join!(secrets::list(client, namespace), delivered) {
+        Ok((renewed, delivered)) => {
+            for pair in renewed.into_iter().chain(delivered) {
+                if let Some(SecretRecord { namespace, holder, record, delivery }) =
+                    of_pair(client, pair).await
+                {
+                    found.entry(namespace).or_default().push((holder, record, delivery));
+                }
             }
         }
         Err(error) => listing.skipped.push(format!("the Secrets of Services: {error}")),
@@ -79,7 +87,7 @@ pub async fn list(client: &Client, namespace: Option<&str>) -> Result<Listing, E
                 .push(format!("whether the certificates in `{namespace}` are under a trusted root: {error}"));
             None
         });
-        let row = |(name, record, delivery)| Row::new(&namespace, name, record, delivery, roots.as_deref());
+        let row = |(name, record, delivery)| Row::new(&namespace, name, record, &delivery, roots.as_deref());
         listing.certificates.extend(pods.into_iter().map(row));
     }
     Ok(listing)
@@ -90,43 +98,35 @@ pub(super) async fn trusted_roots(client: &Client, namespace: &str) -> cluster::
     Ok(Bundle::read(client, namespace).await?.map(|bundle| bundle.roots()).filter(|roots| !roots.is_empty()))
 }
 
-/// Returns each record with its namespace.
-pub(super) async fn of_services(
-    client: &Client,
-    namespace: Option<&str>,
-) -> Result<Vec<(String, Holder, CertificateRecord)>, Error> {
-    let mut found = Vec::new();
-    for pair in service_secrets::list(client, namespace).await? {
-        found.extend(of_pair(client, pair).await);
-    }
-    Ok(found)
+pub(super) struct SecretRecord {
+    pub namespace: String,
+    pub holder: Holder,
+    pub record: CertificateRecord,
+    pub delivery: Delivery,
 }
 
-/// A Service that has no Secret has no record, so its last Event stands in.
+/// Takes a Service and its Secret, or either. Where there is no record, the last Event stands in.
 pub(super) async fn of_pair(
     client: &Client,
-    pair: (Option<ObjectMeta>, Option<ObjectMeta>),
-) -> Option<(String, Holder, CertificateRecord)> {
-    let read = |secret: &ObjectMeta| CertificateRecord::read(secret.annotations.as_ref());
-    let name = |object: &ObjectMeta| object.name.clone().unwrap_or_default();
-    let (holder, record, namespace) = match pair {
-        (Some(service), Some(secret)) => (Holder::Service(name(&service)), read(&secret), service.namespace),
-        (None, Some(secret)) => (Holder::Secret(name(&secret)), read(&secret), secret.namespace),
-        (Some(service), None) => {
-            let failure = last_warning(client, &service).await;
-            (
-                Holder::Service(name(&service)),
-                CertificateRecord { failure, ..CertificateRecord::default() },
-                service.namespace,
-            )
-        }
-        (None, None) => return None,
+    (service, secret): (Option<ObjectMeta>, Option<ObjectMeta>),
+) -> Option<SecretRecord> {
+    let asker = service.as_ref().or(secret.as_ref())?;
+    let mut record = CertificateRecord::read(secret.as_ref().and_then(|it| it.annotations.as_ref()));
+    let delivery = match secret.as_ref().map(|it| (it, secret::owner(it))) {
+        Some((it, _)) if takeover::is_under_way(it) => Delivery::Takeover,
+        Some((_, Owner::Csr(name))) => Delivery::Csr(name.into()),
+        Some((_, Owner::Service(_))) if service.is_none() => Delivery::Orphan,
+        _ => Delivery::Secret,
     };
-    Some((namespace?, holder, record))
+    if delivery == Delivery::Secret && record.issued.is_none() && record.failure.is_none() {
+        record.failure = last_warning(client, asker).await;
+    }
+    let holder = if service.is_some() { Holder::Service } else { Holder::Secret }(asker.name.clone()?);
+    Some(SecretRecord { namespace: asker.namespace.clone()?, holder, record, delivery })
 }
 
-async fn last_warning(client: &Client, service: &ObjectMeta) -> Option<Failure> {
-    let (namespace, uid) = (service.namespace.as_ref()?, service.uid.as_ref()?);
+async fn last_warning(client: &Client, object: &ObjectMeta) -> Option<Failure> {
+    let (namespace, uid) = (object.namespace.as_ref()?, object.uid.as_ref()?);
     let ours = format!("involvedObject.uid={uid},type=Warning,reportingComponent={}", events::CONTROLLER);
     let last = events::latest(client, namespace, &ours).await.ok()??;
     Some(Failure {
@@ -139,13 +139,19 @@ async fn last_warning(client: &Client, service: &ObjectMeta) -> Option<Failure> 
 }
 
 /// How the certificates get to where they are used.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq)]
 pub(super) enum Delivery {
     NotInjected,
     Once,
     Renewed,
     Kubelet,
     Secret,
+    /// A Secret that still has somebody else's certificate.
+    Takeover,
+    /// A Secret whose Service is gone.
+    Orphan,
+    /// A Secret that the CSR of this name was delivered to.
+    Csr(String),
 }
 
 impl Delivery {
@@ -174,20 +180,28 @@ impl Row {
         namespace: &str,
         holder: Holder,
         record: CertificateRecord,
-        delivery: Delivery,
+        delivery: &Delivery,
         roots: Option<&[Cert]>,
     ) -> Self {
+        // The root of another signer is not on record.
+        let roots = roots.filter(|_| {
+            record.issued.as_ref().is_none_or(|it| !it.root.is_empty())
+                || !matches!(delivery, Delivery::Csr(_))
+        });
         let state = record.state(roots, Timestamp::now());
         let problem = match state {
             State::Valid | State::NotServed | State::Failing => None,
             State::Expired => Some("the certificate has expired"),
             State::Untrusted => Some("its root is no longer in the trust bundle"),
             State::Overdue => Some("the renewal is overdue"),
-            State::Stale => Some("its `ca.crt` differs from the trust bundle; the Service's Events say why"),
-            State::Unknown if delivery == Delivery::NotInjected => Some("nothing was injected"),
-            State::Unknown if delivery == Delivery::Kubelet => Some("no certificate has been issued yet"),
-            State::Unknown if delivery == Delivery::Secret => {
-                Some("it has no Secret; is `serviceSecrets.enabled` on?")
+            State::Stale => Some("its `ca.crt` differs from the trust bundle; its Events say why"),
+            State::Unknown if *delivery == Delivery::NotInjected => Some("nothing was injected"),
+            State::Unknown if *delivery == Delivery::Kubelet => Some("no certificate has been issued yet"),
+            State::Unknown if *delivery == Delivery::Secret => {
+                Some("it has no certificate; is `serviceSecrets.enabled` on?")
+            }
+            State::Unknown if *delivery == Delivery::Takeover => {
+                Some("it is being taken over, and still has its old key")
             }
             State::Unknown => Some(
                 "no certificate is on record: either none has been issued yet, or it was issued before Gatehouse was upgraded, or autocert's image got it directly from step-ca",
@@ -200,14 +214,17 @@ impl Row {
             (Delivery::Kubelet, State::Untrusted) => {
                 Some("the kubelet won't renew early, so create the pod again")
             }
-            _ if matches!(holder, Holder::Secret(_)) => {
-                Some("no Service asks for it, so it is not renewed; delete it")
-            }
+            (Delivery::Orphan, _) => Some("no Service asks for it, so it is not renewed; delete it"),
             _ => None,
         };
         let parts = [
             problem.map(String::from),
             advice.map(String::from),
+            if let Delivery::Csr(name) = delivery {
+                Some(format!("from CSR {name}, and not renewed"))
+            } else {
+                None
+            },
             record
                 .current_failure()
                 .map(|failure| format!("{} at {}: {}", failure.reason, failure.time, failure.message)),

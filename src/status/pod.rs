@@ -11,9 +11,9 @@ use super::{
     kubelets,
 };
 use crate::{
-    cluster::{installed::Installed, namespaces, pods},
+    cluster::{self, installed::Installed, namespaces, pods},
     config::duration,
-    policy::{Rules, names::service_names},
+    policy::{ClosedNamespace, Rules, names::service_names},
     text::quote,
     workload::{
         annotations, metadata,
@@ -29,7 +29,13 @@ pub async fn explain(installed: &Installed, namespace: &str, name: &str) -> Resu
     let (pod, live) = found.ok_or_else(|| Error::NoPod { namespace: namespace.into(), name: name.into() })?;
     let mut report = Report::default();
 
-    report.add("namespace", check_namespace(installed, namespace).await);
+    report.add(
+        "namespace",
+        check_namespace(
+            namespace,
+            namespaces::check_open(&installed.client, namespace, &installed.installation.namespace).await,
+        ),
+    );
     let mut lifetime = None;
     report.add("name policy", check_names(installed, &pod, namespace, &mut lifetime).await);
     metadata::misspelled(&pod.metadata)
@@ -61,10 +67,10 @@ pub async fn explain(installed: &Installed, namespace: &str, name: &str) -> Resu
         namespace,
         Holder::Pod(name.into()),
         CertificateRecord::of(&pod.metadata),
-        delivery,
+        &delivery,
         roots.as_deref(),
     );
-    let finding = match (row.state, delivery) {
+    let finding = match (row.state, &delivery) {
         (State::Unknown, Delivery::Kubelet) => {
             kubelets::explain_wait(&installed.client, namespace, &pod).await
         }
@@ -146,8 +152,11 @@ pub(super) fn certificate(row: &Row) -> Finding {
     }
 }
 
-pub(super) async fn check_namespace(installed: &Installed, namespace: &str) -> Finding {
-    match namespaces::check_open(&installed.client, namespace, &installed.installation.namespace).await? {
+pub(super) fn check_namespace(
+    namespace: &str,
+    verdict: cluster::Result<Result<(), ClosedNamespace>>,
+) -> Finding {
+    match verdict? {
         Ok(()) => Outcome::Ok.with(format!("`{namespace}` is enabled")),
         Err(closed) => Outcome::Failed.with(closed),
     }

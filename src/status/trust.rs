@@ -9,7 +9,7 @@ use kube::Api;
 
 use super::{
     Finding, Outcome,
-    certificates::{self, Holder},
+    certificates::{self, Delivery},
 };
 use crate::{
     ca::{Ca, holdup::Holdup},
@@ -20,7 +20,7 @@ use crate::{
         certificate_apis::CertificateApis,
         consumers::Consumers,
         installed::Installed,
-        pods,
+        pods, secrets,
     },
     config::{Config, Trust},
     text::summarize,
@@ -133,18 +133,18 @@ pub async fn pods(installed: &Installed, enabled: &[String]) -> Finding {
     sum_up(states)
 }
 
-/// A refusal is for the Service's owner to fix, so it is only a warning here.
+/// A refusal is for the Secret's owner to fix, so it is only a warning here.
 pub async fn service_secrets(installed: &Installed) -> Finding {
-    let (trusted, all) =
-        (trusted(installed).await?, certificates::of_services(&installed.client, None).await?);
-    let states = all.iter().map(|(namespace, holder, record)| {
-        let state = record.health().state(trusted.as_ref(), Timestamp::now());
-        // Anyone can make a Secret with our label, and nothing renews one that has no Service.
+    let (trusted, mut states) = (trusted(installed).await?, Vec::new());
+    for pair in secrets::list(&installed.client, None).await? {
+        let Some(it) = certificates::of_pair(&installed.client, pair).await else { continue };
+        let state = it.record.health().state(trusted.as_ref(), Timestamp::now());
+        // Anyone can make a Secret with our label, and nothing renews one that has lost its Service.
         let fails = matches!(state, State::Overdue | State::Untrusted | State::Expired)
-            && matches!(holder, Holder::Service(_));
-        (state, fails, format!("{holder} in {namespace}"))
-    });
-    sum_up(states.collect())
+            && it.delivery != Delivery::Orphan;
+        states.push((state, fails, format!("{} in {}", it.holder, it.namespace)));
+    }
+    sum_up(states)
 }
 
 async fn trusted(installed: &Installed) -> cluster::Result<Option<Trusted>> {

@@ -1,6 +1,10 @@
-//! The Prometheus metrics. Label values are `'static`, which keeps them bounded.
+//! The Prometheus metrics. Label values are `'static`, which keeps them bounded, except in [`Troubled`].
 
-use std::{collections::BTreeMap, sync::LazyLock, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::LazyLock,
+    time::Duration,
+};
 
 use jiff::Timestamp;
 use prometheus_client::{
@@ -10,6 +14,10 @@ use prometheus_client::{
 
 type Labels<const N: usize> = [(&'static str, &'static str); N];
 type Gauges = Family<Labels<1>, Gauge>;
+type TroubledLabels = [(&'static str, String); 3];
+
+/// Certificates in further namespaces are counted together, under no namespace.
+const MAX_TROUBLED_NAMESPACES: usize = 200;
 
 /// Up to the webhooks' timeout. The chart alerts on the bound of one second.
 const SECONDS: [f64; 11] = [0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0];
@@ -42,7 +50,8 @@ metrics! {
     csr_decisions: Family<Labels<1>, Counter> = Family::default(), "Steps taken on owned CSRs";
     leader: Gauge = Gauge::default(), "Whether this replica holds the Lease";
     pod_certificates: Gauges = Family::default(), "Running pods by the state of their certificate";
-    secret_certificates: Gauges = Family::default(), "Services' Secrets by the state of their certificate";
+    secret_certificates: Gauges = Family::default(), "Secrets by the state of their certificate";
+    troubled_certificates: Family<TroubledLabels, Gauge> = Family::default(), "Certificates that are not valid, by namespace";
     trust_bundles: Gauges = Family::default(), "Namespaces by the state of their trust bundle";
     rotation_holdups: Gauges = Family::default(), "What a rotation is waiting for";
     vault_problems: Gauges = Family::default(), "What stands in the way of the next intermediate from Vault";
@@ -140,5 +149,64 @@ impl Counts {
 impl Drop for Counts {
     fn drop(&mut self) {
         self.set([]);
+    }
+}
+
+/// The series of `troubled_certificates` for pods or for Secrets. They go when this is dropped.
+pub struct Troubled {
+    kind: String,
+    reported: BTreeMap<TroubledLabels, usize>,
+}
+
+impl Troubled {
+    pub fn new(kind: &str) -> Self {
+        Self { kind: kind.to_ascii_lowercase(), reported: BTreeMap::new() }
+    }
+
+    /// Takes each state and namespace with its count. The first namespaces get series of their own.
+    pub fn set<'a>(&mut self, counts: impl IntoIterator<Item = (&'static str, &'a str, usize)>) {
+        let (before, mut named) = (std::mem::take(&mut self.reported), BTreeSet::new());
+        for (state, namespace, count) in counts {
+            named.extend((named.len() < MAX_TROUBLED_NAMESPACES).then_some(namespace));
+            let namespace = named.get(namespace).copied().unwrap_or_default();
+            let labels = [("kind", &*self.kind), ("state", state), ("certificate_namespace", namespace)];
+            *self.reported.entry(labels.map(|(key, value)| (key, value.into()))).or_default() += count;
+        }
+        for labels in before.keys().filter(|labels| !self.reported.contains_key(*labels)) {
+            METRICS.troubled_certificates.remove(labels);
+        }
+        for (labels, count) in &self.reported {
+            METRICS.troubled_certificates.get_or_create(labels).set((*count).try_into().unwrap_or(i64::MAX));
+        }
+    }
+}
+
+impl Drop for Troubled {
+    fn drop(&mut self) {
+        self.set([]);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn many_troubled_namespaces_make_a_bounded_number_of_series_and_lose_no_count() {
+        let names: Vec<_> = (0..5000).map(|index| format!("team-{index}")).collect();
+        let series = || {
+            render()
+                .unwrap()
+                .lines()
+                .filter(|it| it.contains(r#"kind="test""#))
+                .map(String::from)
+                .collect::<Vec<_>>()
+        };
+        let mut troubled = Troubled::new("Test");
+        troubled.set(names.iter().map(|name| ("expired", &**name, 1)));
+        assert_eq!(series().len(), MAX_TROUBLED_NAMESPACES + 1);
+        assert!(series().iter().any(|line| line.ends_with(r#"certificate_namespace=""} 4800"#)));
+        drop(troubled);
+        assert_eq!(series().len(), 0);
     }
 }

@@ -32,6 +32,11 @@ pub struct Claims {
     /// Deleting this Secret is what uses up a token of the built-in CA.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub secret: Option<SecretRef>,
+    /// The subject's O and OU, for step-ca's template. They are claims because whoever holds a token can add other data.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub o: Vec<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ou: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -102,6 +102,10 @@ impl Request<'_> {
         self.kind.group.is_empty() && self.kind.kind == kind && self.sub_resource.is_empty()
     }
 
+    pub fn is_for_ingress(&self) -> bool {
+        self.kind.group == "networking.k8s.io" && self.kind.kind == "Ingress"
+    }
+
     pub fn object<T: DeserializeOwned>(&self) -> Result<T, Denial> {
         decode("object", self.object, |text| {
             if text.len() > MAX_OBJECT {

@@ -4,16 +4,17 @@ use k8s_openapi::api::core::v1::Secret;
 
 use super::{Webhooks, review::Request};
 use crate::{
-    cluster::{self, api::fields, namespaces, service_secrets},
+    cluster::{self, api::fields, namespaces, secrets},
     workload::secret::Service,
 };
 
 pub async fn warnings(webhooks: &Webhooks, request: &Request<'_>) -> Vec<String> {
     let Ok(service) = request.object::<Service>() else { return Vec::new() };
+    let (name, secret) = (service.metadata.name.clone().unwrap_or_default(), service.secret_name());
     let mut warnings = service.warnings(&request.namespace, &webhooks.rules.borrow().clone());
-    if let Ok(Some(secret)) = service.secret_name() {
-        let name = service.metadata.name.as_deref().unwrap_or_default();
-        let refusal = reason_to_refuse(webhooks, &request.namespace, name, secret).await.unwrap_or_default();
+    if let Ok(Some(secret)) = secret {
+        let refusal =
+            reason_to_refuse(webhooks, &request.namespace, &name, &secret).await.unwrap_or_default();
         warnings.extend(refusal.map(|why| format!("Gatehouse will refuse the Secret: {why}")));
     }
     warnings
@@ -29,7 +30,8 @@ async fn reason_to_refuse(
     if !webhooks.service_secrets {
         return Ok(Some("this installation has `serviceSecrets.enabled` off".into()));
     }
-    if let Err(closed) = namespaces::check_open(client, namespace, &webhooks.own_namespace).await? {
+    if let Err(closed) = namespaces::check_open_to_secrets(client, namespace, &webhooks.own_namespace).await?
+    {
         return Ok(Some(closed.to_string()));
     }
     let Some(found) =
@@ -37,8 +39,5 @@ async fn reason_to_refuse(
     else {
         return Ok(None);
     };
-    Ok(service_secrets::check_free(client, &found.metadata, service)
-        .await?
-        .err()
-        .map(|taken| taken.to_string()))
+    Ok(secrets::check_free(client, &found.metadata, service).await?.err().map(|taken| taken.to_string()))
 }

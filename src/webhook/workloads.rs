@@ -13,6 +13,7 @@ use crate::{
     workload::{
         self, metadata,
         pod::{Pod, PodTemplate, Workload},
+        secret::{Service, service},
     },
 };
 
@@ -20,6 +21,11 @@ use crate::{
 pub async fn admit(webhooks: &Webhooks, request: &Request<'_>) -> Verdict {
     if request.is_for("Service") {
         return Ok(Allowed { patch: None, warnings: services::warnings(webhooks, request).await });
+    }
+    if request.is_for_ingress() {
+        // Only its metadata is read, which a Service has too.
+        let warning = request.object::<Service>().ok().and_then(|it| service::ingress_warning(&it.metadata));
+        return Ok(Allowed { patch: None, warnings: Vec::from_iter(warning) });
     }
     let Some((mut warnings, asks_for_certificate)) = check(webhooks, request) else {
         return Ok(Allowed::default());

@@ -34,8 +34,14 @@ pub const LAST_FAILURE: &str = "gatehouse.dev/last-failure";
 pub const CONFIRMED: &str = "gatehouse.dev/confirmed";
 /// This annotation goes on a Service.
 pub const SECRET: &str = "gatehouse.dev/secret";
-/// This annotation goes on a webhook configuration, a CRD or an APIService.
+/// These two go on a Secret.
+pub const USAGES: &str = "gatehouse.dev/usages";
+pub const SUBJECT: &str = "gatehouse.dev/subject";
+/// This annotation goes on a webhook configuration, a CRD or an APIService, or on a Secret that one depends on.
 pub const INJECT_CA: &str = "gatehouse.dev/inject-ca";
+/// Where cert-manager is asked for the same, by Certificate and by Secret.
+pub const CERT_MANAGER_INJECT_CA: [&str; 2] =
+    ["cert-manager.io/inject-ca-from", "cert-manager.io/inject-ca-from-secret"];
 
 /// A change to one of these calls for a new certificate.
 pub const REQUEST: [&str; 5] = [NAME, SANS, DURATION, SPIFFE, RENEW];
@@ -58,7 +64,7 @@ pub const DELIVERY: [&str; 14] = [
     ENROLLMENT,
 ];
 
-pub const ALL: [&str; 32] = [
+pub const ALL: [&str; 34] = [
     NAME,
     SANS,
     DURATION,
@@ -90,6 +96,8 @@ pub const ALL: [&str; 32] = [
     LAST_FAILURE,
     CONFIRMED,
     SECRET,
+    USAGES,
+    SUBJECT,
     INJECT_CA,
 ];
 

@@ -91,7 +91,7 @@ impl Issued {
         Self {
             pod_uid: pod_uid.into(),
             serial: leaf.serial(),
-            names: leaf.subject().to_string(),
+            names: leaf.subject().with(&leaf.attributes()),
             not_before: Some(leaf.not_before),
             not_after: leaf.not_after,
             overdue_at: overdue_at.round(jiff::Unit::Second).unwrap_or(overdue_at),

@@ -6,7 +6,7 @@ use serde::Serialize;
 use crate::pki::{Cert, sha256_hex};
 
 /// The states, from the worst to the best.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub enum State {
     Expired,
     /// Its root is no longer in the trust bundle.

@@ -5,6 +5,7 @@ use std::net::{TcpListener, TcpStream};
 use serde_json::{Value, json};
 
 use crate::{
+    issuer_changes::{Peers, supply_new_root},
     service_secrets::{entry, service},
     support::{
         assert_has, base64,
@@ -31,6 +32,24 @@ pub fn configuration(url: &str) -> Value {
         json!({"metadata": {"name": "theirs"}, "webhooks": [hook("a.example.com"), hook("b.example.com")]}),
         &[INJECT],
     )
+}
+
+#[test]
+fn a_restored_object_does_not_bring_back_a_retired_root() {
+    let site = Site::install("config: {ca: {secretName: own}, caInjection: {enabled: true}}");
+    supply_new_root(&site);
+    let _operator = site.replica(&[]);
+    let (peers, old_root) = (Peers::start(&site), site.bundle("shop"));
+    supply_new_root(&site);
+    peers.see_through(&old_root, || {});
+
+    let mut restored = configuration("https://127.0.0.1:1");
+    restored["webhooks"][0]["clientConfig"]["caBundle"] = base64(&old_root).into();
+    site.create(VALIDATING, &restored).unwrap();
+    until("our root alone", || {
+        let found = site.get(&format!("{VALIDATING}/theirs")).unwrap();
+        unbase64(&found["webhooks"][0]["clientConfig"]["caBundle"]) == site.bundle("shop")
+    });
 }
 
 #[test]
@@ -151,14 +170,32 @@ fn fills_a_thousand_hooks_and_the_policy_still_guards_every_field_of_the_last() 
     }
 }
 
-/// Answers one review, with the certificate that is in the Secret now, so that each call is a new handshake.
-fn serve(kube: &Kube, socket: TcpStream) -> std::io::Result<()> {
-    let data = kube.get(&at("shop", "secrets/hook-tls")).unwrap()["data"].take();
-    let identity = Pair { key: unbase64(&data["tls.key"]), pem: unbase64(&data["tls.crt"]) };
-    answer_once(socket, &identity, |_, body| {
+/// The key and the certificate that are in the Secret now.
+pub fn identity(kube: &Kube, secret: &str) -> Pair {
+    let data = kube.get(&at("shop", &format!("secrets/{secret}"))).unwrap()["data"].take();
+    Pair { key: unbase64(&data["tls.key"]), pem: unbase64(&data["tls.crt"]) }
+}
+
+/// Has the API server call the hooks, and counts how many of them answer.
+pub fn call(kube: &Kube) -> Result<usize, String> {
+    let template = json!({"metadata": {"name": "it"}, "template": {"spec": {"containers": [{"name": "app", "image": "app"}]}}});
+    let answer = kube
+        .request(reqwest::Method::POST, &at("shop", "podtemplates?dryRun=All"))
+        .json(&template)
+        .send()
+        .unwrap();
+    let is_from_a_hook =
+        |warning: &&reqwest::header::HeaderValue| warning.to_str().unwrap().contains("seen by the hook");
+    let count = answer.headers().get_all("warning").iter().filter(is_from_a_hook).count();
+    if answer.status().is_success() { Ok(count) } else { Err(answer.text().unwrap()) }
+}
+
+/// Answers one review, so that each call is a new handshake.
+pub fn serve(socket: TcpStream, identity: &Pair) -> std::io::Result<()> {
+    let warning = format!("seen by the hook at {}", socket.local_addr()?);
+    answer_once(socket, identity, |_, body| {
         let review: Value = serde_json::from_slice(body).unwrap();
-        let response =
-            json!({"uid": review["request"]["uid"], "allowed": true, "warnings": ["seen by the hook"]});
+        let response = json!({"uid": review["request"]["uid"], "allowed": true, "warnings": [warning]});
         let body = with(review, &json!({"request": null, "response": response})).to_string();
         format!(
             "HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nConnection: close\r\nContent-Length: {}\r\n\r\n{body}",
@@ -181,18 +218,11 @@ fn a_webhook_served_from_a_secret_fails_no_call_through_a_root_rotation() {
     let old_root = entry(&site, "hook-tls", "ca.crt");
     site.create(VALIDATING, &configuration(&format!("https://{}", listener.local_addr().unwrap()))).unwrap();
     let kube = Kube::clone(&site);
-    std::thread::spawn(move || listener.incoming().flatten().for_each(|socket| drop(serve(&kube, socket))));
+    std::thread::spawn(move || {
+        listener.incoming().flatten().for_each(|socket| drop(serve(socket, &identity(&kube, "hook-tls"))));
+    });
 
-    let template = json!({"metadata": {"name": "it"}, "template": {"spec": {"containers": [{"name": "app", "image": "app"}]}}});
-    let call = || {
-        let answer = site
-            .request(reqwest::Method::POST, &at("shop", "podtemplates?dryRun=All"))
-            .json(&template)
-            .send()
-            .unwrap();
-        let is_seen = answer.status().is_success() && answer.headers().get("warning").is_some();
-        if is_seen { Ok(()) } else { Err(answer.text().unwrap()) }
-    };
+    let call = || call(&site).and_then(|count| (count == 1).then_some(()).ok_or("not called".into()));
     until("the hook", || call().is_ok());
     let bundle = || {
         unbase64(

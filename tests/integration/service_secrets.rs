@@ -32,7 +32,7 @@ fn annotate(site: &Site, service: &str, key: &str, value: Option<&str>) {
     .unwrap();
 }
 
-fn path(secret: &str) -> String {
+pub fn path(secret: &str) -> String {
     at("shop", &format!("secrets/{secret}"))
 }
 
@@ -42,10 +42,12 @@ pub fn entry(site: &Site, secret: &str, key: &str) -> String {
 
 /// Waits for a key other than `old`. Returns it and its chain, which is checked against the roots beside it.
 #[track_caller]
-fn await_new(site: &Site, secret: &str, old: &str) -> (String, String) {
+pub fn await_new(site: &Site, secret: &str, old: &str) -> (String, String) {
     let data = eventually("a new key", || {
         let data = site.await_object(&path(secret))["data"].take();
-        Some(data).filter(|data| unbase64(&data["tls.key"]) != old).ok_or("the old one")
+        Some(data)
+            .filter(|data| data["tls.key"].is_string() && unbase64(&data["tls.key"]) != old)
+            .ok_or("the old one")
     });
     let [key, chain, roots] = ["tls.key", "tls.crt", "ca.crt"].map(|name| unbase64(&data[name]));
     openssl::verify(&chain, &roots).unwrap();

@@ -236,19 +236,22 @@ fn a_direct_certificate_is_on_record_and_pods_follow_a_change_of_issuer() {
 }
 
 #[test]
-fn each_kind_of_provisioner_key_signs_and_a_csr_gets_its_usages_or_a_warning() {
-    let (site, step_ca) = install(json!({}));
+fn each_kind_of_provisioner_key_signs_and_a_csr_gets_its_usages_and_subject_or_a_warning() {
+    let (site, step_ca) = install(json!({"allowedNames": {"shop": ["O=admins"]}}));
+    let request = openssl::request("/O=admins/CN=db.shop.svc", &[openssl::P256]);
     let _process = step_ca.start();
     for provisioner in ["ES384", "ES512", "EdDSA", "RS256", "autocert"] {
         let operator = connected(site.replica(&[&format!("--provisioner-name={provisioner}")]));
         let name = provisioner.to_lowercase();
-        csr::submit(&site, &name, &csr::valid_request(), &json!({}));
+        csr::submit(&site, &name, &request, &json!({}));
         let chain =
             unbase64(&site.await_object(&at("shop", &format!("secrets/{name}")))["data"]["certificate"]);
         openssl::verify(&chain, &step_ca.api.roots).unwrap();
         // Only this one has step-ca's default template, which always gives both usages.
         assert_eq!(openssl::show(&chain).contains("Client Authentication"), provisioner == "autocert");
+        assert_eq!(openssl::show(&chain).contains("O = admins"), provisioner != "autocert");
         operator.stop();
     }
     site.await_event("shop", "UsagesIgnored", &[".Insecure.User.extKeyUsage"]);
+    site.await_event("shop", "SubjectDropped", &[".Token.o"]);
 }

@@ -49,8 +49,8 @@ spec:
             "apiGroups": [""], "operations": ["CREATE"], "resources": ["pods"]},
           "workloads.gatehouse.dev": {
             "configuration": [{{ quote $validating }}], "path": ["/validate/workloads"],
-            "apiGroups": ["", "apps", "batch"], "operations": ["CREATE", "UPDATE"],
-            "resources": ["cronjobs", "daemonsets", "deployments", "jobs", "pods", "replicationcontrollers", "services", "statefulsets"]},
+            "apiGroups": ["", "apps", "batch", "networking.k8s.io"], "operations": ["CREATE", "UPDATE"],
+            "resources": ["cronjobs", "daemonsets", "deployments", "ingresses", "jobs", "pods", "replicationcontrollers", "services", "statefulsets"]},
           {{- if $guard.enabled }}
           "internal-domain.gatehouse.dev": {
             "configuration": [{{ quote $validating }}], "path": ["/webhooks/admission/validate-internal-domain"],

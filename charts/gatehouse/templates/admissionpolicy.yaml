@@ -45,14 +45,23 @@ spec:
       {{- else }}
       expression: "false"
       {{- end }}
+    # The label is the owner's consent, so it must have been there before.
+    - name: consented
+      {{- if $services }}
+      expression: >-
+        variables.secret && request.operation == "UPDATE" && dyn(object).type in ["Opaque", "kubernetes.io/tls"] &&
+        [object, oldObject].all(o, o.metadata.?labels[?"gatehouse.dev/issue"].orValue("") == "true")
+      {{- else }}
+      expression: "false"
+      {{- end }}
   validations:
     - expression: variables.secret || variables.target.metadata.name == "gatehouse-ca-bundle"
       reason: Forbidden
       message: Gatehouse may write no ConfigMap but gatehouse-ca-bundle.
     # A Secret of type service-account-token would be filled with another account's credential.
-    - expression: '!variables.secret || request.operation == "DELETE" || variables.forService || dyn(object).type == "Opaque"'
+    - expression: '!variables.secret || request.operation == "DELETE" || variables.forService || variables.consented || dyn(object).type == "Opaque"'
       reason: Forbidden
-      message: Gatehouse may write only Secrets of type Opaque{{ if $services }}, and TLS Secrets that have and keep the label gatehouse.dev/service-secret{{ end }}.
+      message: Gatehouse may write only Secrets of type Opaque{{ if $services }}, and TLS Secrets that have and keep the label gatehouse.dev/service-secret or gatehouse.dev/issue=true{{ end }}.
     - expression: >-
         !variables.secret || request.operation != "CREATE" ||
         variables.own || variables.forService || variables.token{{ if $csr }} || variables.generated{{ end }}
@@ -63,13 +72,13 @@ spec:
         {{- if $services }} or gatehouse.dev/service-secret{{ end }}{{ $orOwn }}.
     - expression: >-
         !variables.secret || request.operation != "UPDATE" ||
-        variables.own || variables.forService{{ if $csr }} || variables.generated{{ end }}
+        variables.own || variables.forService || variables.consented{{ if $csr }} || variables.generated{{ end }}
       reason: Forbidden
       message: >-
         {{- if or $csr $services }}
         Gatehouse may update only Secrets that have and keep the label
         {{- if $csr }} quarks.cloudfoundry.org/secret-kind=generated{{ end }}{{ if and $csr $services }} or{{ end }}
-        {{- if $services }} gatehouse.dev/service-secret{{ end }}{{ $orOwn }}.
+        {{- if $services }} gatehouse.dev/service-secret or gatehouse.dev/issue=true{{ end }}{{ $orOwn }}.
         {{- else }}
         Gatehouse may update no Secret{{ $orOwn | replace ", or" " but" }}.
         {{- end }}

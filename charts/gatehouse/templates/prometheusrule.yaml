@@ -1,3 +1,8 @@
+{{- /* Takes (list TARGET STATES). The alert's `namespace` is the certificate's, so that it can be routed to its team. */}}
+{{- define "gatehouse.troubled" -}}
+max by (namespace, job) (label_replace(gatehouse_troubled_certificates{ {{- first . }}, state=~"{{ last . }}"}, "namespace", "$1", "certificate_namespace", "(.+)")) > 0
+{{- end }}
+
 {{- if .Values.metrics.prometheusRule.enabled }}
 {{- $name := include "gatehouse.fullname" . }}
 {{- $config := include "gatehouse.config" . | fromYaml }}
@@ -82,45 +87,45 @@ spec:
             summary: Over 5% of certificate requests end in an error.
             description: New pods wait, and running pods' certificates run down. The operator's log has the cause.
         - alert: GatehouseRenewalOverdue
-          expr: max by (namespace, job) ({__name__=~"gatehouse_(pod|secret)_certificates", {{ $target }}, state="overdue"}) > 0
+          expr: {{ include "gatehouse.troubled" (list $target "overdue") }}
           for: 5m
           labels:
             severity: warning
           annotations:
-            summary: A pod's or a Service's certificate is past three quarters of its life, and has not been renewed.
-            description: Run `gatehouse list -A` to find it, and for a pod `gatehouse status NAMESPACE/POD` for the cause.
+            summary: A pod's or a Secret's certificate is past three quarters of its life, and has not been renewed.
+            description: Run `gatehouse list -n {{ "{{ $labels.namespace }}" }}` to find it, and for a pod `gatehouse status NAMESPACE/POD` for the cause.
         - alert: GatehousePodCertificateExpired
-          expr: max by (namespace, job) ({__name__=~"gatehouse_(pod|secret)_certificates", {{ $target }}, state="expired"}) > 0
+          expr: {{ include "gatehouse.troubled" (list $target "expired") }}
           for: 1m
           labels:
             severity: critical
           annotations:
-            summary: A running pod's or a Service's certificate has expired.
-            description: Run `gatehouse list -A --expiring 0s` to find it, and for a pod `gatehouse status NAMESPACE/POD` for the cause.
+            summary: A running pod's or a Secret's certificate has expired.
+            description: Run `gatehouse list -n {{ "{{ $labels.namespace }}" }} --expiring 0s` to find it, and for a pod `gatehouse status NAMESPACE/POD` for the cause.
         - alert: GatehouseCertificateUntrusted
-          expr: max by (namespace, job) ({__name__=~"gatehouse_(pod|secret)_certificates", {{ $target }}, state="untrusted"}) > 0
+          expr: {{ include "gatehouse.troubled" (list $target "untrusted") }}
           for: 5m
           labels:
             severity: critical
           annotations:
-            summary: A running pod's or a Service's certificate is under a root that is no longer trusted.
-            description: Its peers reject it. Run `gatehouse status` to find it, and create the pod again.
+            summary: A running pod's or a Secret's certificate is under a root that is no longer trusted.
+            description: Its peers reject it. Run `gatehouse list -n {{ "{{ $labels.namespace }}" }}` to find it, and create the pod again.
         - alert: GatehouseCertificateFailing
-          expr: max by (namespace, job) ({__name__=~"gatehouse_(pod|secret)_certificates", {{ $target }}, state=~"failing|stale"}) > 0
+          expr: {{ include "gatehouse.troubled" (list $target "failing|stale") }}
           for: 15m
           labels:
             severity: warning
           annotations:
-            summary: A pod or a Service's Secret can't get its next certificate, or the current roots.
-            description: Run `gatehouse list -A`, which gives the cause.
+            summary: A pod or a Secret can't get its next certificate, or the current roots.
+            description: Run `gatehouse list -n {{ "{{ $labels.namespace }}" }}`, which gives the cause.
         - alert: GatehouseCertificateNotServed
-          expr: max by (namespace, job) (gatehouse_pod_certificates{ {{- $target }}, state="not_served"}) > 0
+          expr: {{ include "gatehouse.troubled" (list $target "not_served") }}
           for: 5m
           labels:
             severity: warning
           annotations:
             summary: An app serves another certificate than the one in its pod's files.
-            description: It has not reloaded, and its certificate will expire. Run `gatehouse list -A` to find it.
+            description: It has not reloaded, and its certificate will expire. Run `gatehouse list -n {{ "{{ $labels.namespace }}" }}` to find it.
         - alert: GatehouseSupersededCertificate
           expr: sum by (namespace, job) (increase(gatehouse_superseded_certificates_total{ {{- $target -}} }[30m])) > 0
           labels:
@@ -185,7 +190,7 @@ spec:
           labels:
             severity: info
           annotations:
-            summary: A root rotation takes longer than usual, because of a Service's long-lived certificate.
+            summary: A root rotation takes longer than usual, because of a Secret's long-lived certificate.
             description: Run `gatehouse status`, which names the Secret and the end of the wait.
         - alert: GatehouseTrustBundleStale
           expr: max by (namespace, job) (gatehouse_trust_bundles{ {{- $target }}, state="stale"}) > 0

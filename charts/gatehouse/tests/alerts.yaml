@@ -20,7 +20,7 @@ tests:
       - series: gatehouse_trust_bundles{namespace="gatehouse", job="gatehouse", state="current"}
         values: 10x60
       # A renewal that is late for three minutes.
-      - series: gatehouse_pod_certificates{namespace="gatehouse", job="gatehouse", state="overdue"}
+      - series: gatehouse_troubled_certificates{namespace="gatehouse", job="gatehouse", kind="pod", state="overdue", certificate_namespace="shop"}
         values: 0x30 1x2 0x27
       # 29 of 90 days left: rotation has only just become due.
       - series: gatehouse_ca_expiry_timestamp_seconds{namespace="gatehouse", job="gatehouse", certificate="serving_leaf"}
@@ -83,9 +83,9 @@ tests:
     input_series:
       - series: up{namespace="gatehouse", job="gatehouse", pod="a"}
         values: 1x20
-      - series: gatehouse_pod_certificates{namespace="gatehouse", job="gatehouse", state="overdue"}
+      - series: gatehouse_troubled_certificates{namespace="gatehouse", job="gatehouse", kind="pod", state="overdue", certificate_namespace="shop"}
         values: 0x20
-      - series: gatehouse_secret_certificates{namespace="gatehouse", job="gatehouse", state="overdue"}
+      - series: gatehouse_troubled_certificates{namespace="gatehouse", job="gatehouse", kind="secret", state="overdue", certificate_namespace="shop"}
         values: 1x20
     promql_expr_test:
       - expr: count by (alertname, severity) (ALERTS{alertstate="firing"})
@@ -93,14 +93,31 @@ tests:
         exp_samples:
           - {labels: '{alertname="GatehouseRenewalOverdue", severity="warning"}', value: 1}
 
+  - name: each team gets its own alert, and the operator's namespace gets those past the limit
+    interval: 1m
+    input_series:
+      - series: gatehouse_troubled_certificates{namespace="gatehouse", job="gatehouse", kind="pod", state="expired", certificate_namespace="shop"}
+        values: 1x10
+      - series: gatehouse_troubled_certificates{namespace="gatehouse", job="gatehouse", kind="secret", state="expired", certificate_namespace="billing"}
+        values: 1x10
+      - series: gatehouse_troubled_certificates{namespace="gatehouse", job="gatehouse", kind="pod", state="expired"}
+        values: 1x10
+    promql_expr_test:
+      - expr: count by (namespace) (ALERTS{alertname="GatehousePodCertificateExpired", alertstate="firing"})
+        eval_time: 5m
+        exp_samples:
+          - {labels: '{namespace="shop"}', value: 1}
+          - {labels: '{namespace="billing"}', value: 1}
+          - {labels: '{namespace="gatehouse"}', value: 1}
+
   - name: a pod whose requests never arrive raises a warning first, and a critical alert when it expires
     interval: 1m
     input_series:
       - series: up{namespace="gatehouse", job="gatehouse", pod="a"}
         values: 1x60
-      - series: gatehouse_pod_certificates{namespace="gatehouse", job="gatehouse", state="overdue"}
+      - series: gatehouse_troubled_certificates{namespace="gatehouse", job="gatehouse", kind="pod", state="overdue", certificate_namespace="shop"}
         values: 0x9 1x29 0x20
-      - series: gatehouse_pod_certificates{namespace="gatehouse", job="gatehouse", state="expired"}
+      - series: gatehouse_troubled_certificates{namespace="gatehouse", job="gatehouse", kind="pod", state="expired", certificate_namespace="shop"}
         values: 0x39 1x20
     promql_expr_test:
       - expr: count by (alertname, severity) (ALERTS{alertstate="firing"})
@@ -117,9 +134,9 @@ tests:
     input_series:
       - series: up{namespace="gatehouse", job="gatehouse", pod="a"}
         values: 1x20
-      - series: gatehouse_pod_certificates{namespace="gatehouse", job="gatehouse", state="untrusted"}
+      - series: gatehouse_troubled_certificates{namespace="gatehouse", job="gatehouse", kind="pod", state="untrusted", certificate_namespace="shop"}
         values: 1x20
-      - series: gatehouse_secret_certificates{namespace="gatehouse", job="gatehouse", state="stale"}
+      - series: gatehouse_troubled_certificates{namespace="gatehouse", job="gatehouse", kind="secret", state="stale", certificate_namespace="shop"}
         values: 1x20
     promql_expr_test:
       - expr: count by (alertname, severity) (ALERTS{alertstate="firing"})
@@ -154,7 +171,7 @@ tests:
     input_series:
       - series: up{namespace="gatehouse", job="gatehouse", pod="a"}
         values: 1x20
-      - series: gatehouse_pod_certificates{namespace="gatehouse", job="gatehouse", state="not_served"}
+      - series: gatehouse_troubled_certificates{namespace="gatehouse", job="gatehouse", kind="pod", state="not_served", certificate_namespace="shop"}
         values: 1x20
       - series: gatehouse_superseded_certificates_total{namespace="gatehouse", job="gatehouse"}
         values: 0x4 1x15

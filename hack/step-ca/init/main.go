@@ -90,12 +90,13 @@ func newProvisioners(password string) (all []object, kid string) {
 		ofKind("OKP", "Ed25519", "EdDSA"), ofKind("RSA", "", "RS256"), usable), kid
 }
 
-// newOfKind is named after its algorithm. Its template takes the usages from the request, as docs/tasks/csr.md shows.
+// newOfKind is named after its algorithm. Its template takes the usages, O and OU from the request, as docs/tasks/csr.md shows.
 func newOfKind(kty, curve, algorithm, password string) object {
 	key := must(jose.GenerateJWK(kty, curve, algorithm, "sig", "", 2048))
 	key.KeyID = must(jose.Thumbprint(key))
 	encrypted := must(must(jose.EncryptJWK(key, []byte(password))).CompactSerialize())
-	template := `{"subject": {{ toJson .Subject }}, "sans": {{ toJson .SANs }}, "keyUsage": ["digitalSignature"],
+	template := `{"subject": {"commonName": {{ toJson .Subject.CommonName }}, "organization": {{ toJson .Token.o }}, "organizationalUnit": {{ toJson .Token.ou }}},
+		"sans": {{ toJson .SANs }}, "keyUsage": ["digitalSignature"],
 		"extKeyUsage": {{ toJson (default (list "serverAuth" "clientAuth") .Insecure.User.extKeyUsage) }}}`
 	return object{
 		"type": "JWK", "name": algorithm, "key": key.Public(), "encryptedKey": encrypted,

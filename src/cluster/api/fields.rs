@@ -8,12 +8,12 @@ use crate::{
     files,
     policy::{csr, csr_delivery, webhooks::INSTALLATION_ANNOTATION},
     wellknown::{
-        ENABLED_LABEL, PEM_KEYS, SERVICE_SECRET_LABEL, SHORT_KEYS, SIGNER, TOKEN_EXPIRY_ANNOTATION,
-        TOKEN_ID_LABEL,
+        ENABLED_LABEL, ISSUE_LABEL, PEM_KEYS, SERVICE_SECRET_LABEL, SHORT_KEYS, SIGNER,
+        TOKEN_EXPIRY_ANNOTATION, TOKEN_ID_LABEL,
     },
     workload::{
         annotations, pod, record,
-        secret::{self, service},
+        secret::{self, NAMES, dependents, request, service, takeover},
     },
 };
 
@@ -88,18 +88,28 @@ shapes! {
 
     SERVICE_ADDRESSES = |shape| shape.count("spec.clusterIPs", FEW);
 
-    /// Which Service a Secret belongs to.
-    SECRET_OWNER = owning_service;
+    /// Whose a Secret is.
+    SECRET_OWNER = owner;
 
-    /// The record on a pod, or on a Service's Secret.
-    RECORD = |shape| record(owning_service(shape));
+    /// The record on a pod or a Secret.
+    RECORD = |shape| record(owner(shape)).keep(ANNOTATIONS, &[takeover::PROGRESS, takeover::UNTIL], 64);
 
-    SECRET_CHAIN = |shape| shape.keep("data", &[service::NAMES.cert], PEM);
+    SECRET_CHAIN = |shape| shape.keep("data", &[NAMES.cert], PEM);
 
-    SERVICE_SECRET = |shape| {
-        let shape = writable_secret(record(owning_service(shape))).keep(ANNOTATIONS, &[secret::CHECKSUMS], NAME);
-        let shape = shape.keep("", &["immutable"], SHORT).keep("data", &[service::NAMES.cert, service::NAMES.key], PEM);
-        shape.keep("data", &[service::NAMES.roots], WHOLE).keep("data", &files::OF_FORMATS, WHOLE)
+    /// What a Secret that may be anybody's serves and trusts.
+    SECRET_CERTIFICATES = |shape| {
+        // A bundle of all public roots fits.
+        let shape = shape.keep("data", &[NAMES.cert], PEM).keep("data", &[NAMES.roots], 384 * NAME);
+        shape.keep(ANNOTATIONS, &[annotations::CERTIFICATE, takeover::UNTIL], 64)
+    };
+
+    /// A Secret that is kept renewed.
+    TLS_SECRET = |shape| {
+        let shape = writable_secret(record(owner(shape))).keep(ANNOTATIONS, &request::USED, WHOLE);
+        let shape = shape.keep(ANNOTATIONS, &[secret::CHECKSUMS, takeover::UNTIL], NAME);
+        let shape = shape.keep(ANNOTATIONS, &[takeover::PROGRESS], 8 * NAME).keep("data", &dependents::OTHER_FORMATS, 4);
+        let shape = shape.keep("", &["immutable"], SHORT).keep("data", &[NAMES.cert, NAMES.key], PEM);
+        shape.keep("data", &[NAMES.roots], WHOLE).keep("data", &files::OF_FORMATS, WHOLE)
     };
 
     TOKEN_SECRET = |shape| {
@@ -138,13 +148,19 @@ shapes! {
     EVENT = |shape| shape.keep("", &["eventTime", "lastTimestamp", "reason"], SHORT).keep("", &["message"], 16 << 10);
 
     /// Whether a webhook configuration, a CRD or an APIService asks for our roots.
-    CA_INJECTION = |shape| shape.keep(ANNOTATIONS, &[annotations::INJECT_CA, INSTALLATION_ANNOTATION], NAME);
+    CA_INJECTION = |shape| {
+        let shape = shape.keep(ANNOTATIONS, &[annotations::INJECT_CA, INSTALLATION_ANNOTATION], NAME);
+        shape.keep(ANNOTATIONS, &annotations::CERT_MANAGER_INJECT_CA, SHORT)
+    };
 
-    /// The `caBundle` fields of such an object.
+    /// The `caBundle` fields of such an object, whom each is for, and who has written to the object.
     CA_BUNDLES = |shape| {
         let places = ["webhooks.clientConfig", "spec.conversion.webhook.clientConfig", "spec"];
-        let shape = places.into_iter().fold(shape, |shape, path| shape.keep(path, &["caBundle"], WHOLE));
-        shape.count("webhooks", usize::MAX).keep("spec", &["service", "insecureSkipTLSVerify"], SHORT)
+        let shape = places.into_iter().fold(shape, |shape, path| shape.keep(path, &["caBundle", "url"], WHOLE));
+        let services = ["webhooks.clientConfig.service", "spec.conversion.webhook.clientConfig.service", "spec.service"];
+        let shape = services.into_iter().fold(shape, |shape, path| shape.keep(path, &["namespace", "name"], SHORT));
+        let shape = shape.keep("metadata.managedFields", &["manager"], SHORT).count("metadata.managedFields", 4 * FEW);
+        shape.count("webhooks", usize::MAX).keep("spec", &["insecureSkipTLSVerify"], SHORT)
     };
 }
 
@@ -153,12 +169,11 @@ fn of_object(add: fn(Shape) -> Shape) -> Shape {
     add(Shape::default().keep("metadata", &identity, SHORT)).in_any_answer()
 }
 
-fn owning_service(shape: Shape) -> Shape {
-    shape.keep(LABELS, &[SERVICE_SECRET_LABEL], SHORT).keep(ANNOTATIONS, &[secret::SERVICE], SHORT).keep(
-        ANNOTATIONS,
-        &[secret::WRITTEN_AS],
-        NAME,
-    )
+fn owner(shape: Shape) -> Shape {
+    let shape = shape.keep(LABELS, &[SERVICE_SECRET_LABEL, ISSUE_LABEL, csr::KIND_LABEL.0], SHORT);
+    let shape =
+        shape.keep(ANNOTATIONS, &[secret::SERVICE, secret::CSR, annotations::NAME, annotations::SANS], SHORT);
+    shape.keep(ANNOTATIONS, &[secret::WRITTEN_AS], NAME)
 }
 
 /// The limits allow for the escapes of JSON inside JSON.

@@ -1,11 +1,16 @@
 //! Reads and writes YAML with the meaning that `kubectl` gives it. No other module uses serde_yaml.
 
+use std::borrow::Cow;
+
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 
 mod emit;
+mod older;
+mod split;
 
 pub use emit::{to_stream, to_string};
+pub use split::{Source, split};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -29,12 +34,22 @@ pub enum Error {
     Emit(#[from] libyaml_safer::Error),
 }
 
+pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, Error> {
+    let (text, _, damaged) = encoding_rs::UTF_8.decode(bytes);
+    if damaged { Err(Error::Encoding) } else { Ok(text) }
+}
+
+/// Replaces each `List` with its items, as kubectl does.
+pub fn objects(documents: Vec<Value>) -> impl Iterator<Item = Value> {
+    documents.into_iter().flat_map(|document| match document["items"].as_array() {
+        Some(items) if document["kind"].as_str().is_some_and(|kind| kind.ends_with("List")) => items.clone(),
+        _ => vec![document],
+    })
+}
+
 /// Reads every document that is not empty.
 pub fn documents(bytes: &[u8]) -> Result<Vec<Value>, Error> {
-    let (text, _, damaged) = encoding_rs::UTF_8.decode(bytes);
-    if damaged {
-        return Err(Error::Encoding);
-    }
+    let text = decode(bytes)?;
     // Most JSON is YAML too, but not an escaped emoji, nor one object after another.
     if let Ok(mut values) =
         serde_json::Deserializer::from_str(&text).into_iter().collect::<Result<Vec<Value>, _>>()
@@ -55,6 +70,12 @@ pub fn documents(bytes: &[u8]) -> Result<Vec<Value>, Error> {
         documents.extend((!json.is_null()).then_some(json));
     }
     Ok(documents)
+}
+
+/// Reads documents that are passed on to Kubernetes, for which an unquoted `yes` is a boolean and `0644` a number.
+pub fn manifests(text: &str) -> Result<Vec<Value>, Error> {
+    let as_written = documents(text.as_bytes())?;
+    older::respell(text).map_or(Ok(as_written), |text| documents(text.as_bytes()))
 }
 
 /// Reads a settings file. Its documents are merged, and a key with no value counts as absent.

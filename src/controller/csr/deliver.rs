@@ -22,6 +22,7 @@ use crate::{
     },
     telemetry::metrics,
     wellknown::SIGNER,
+    workload::secret,
 };
 
 /// The condition of a CSR that stays after its delivery. Its message is where it went.
@@ -49,7 +50,7 @@ impl Pass<'_> {
             _ => {}
         }
         let approved = self.reconciler.issuance.check(&mut request).await?;
-        self.deliver(approved.output).await
+        self.deliver(approved.output.target).await
     }
 
     /// The CSR must have been authorized as it is now.
@@ -82,6 +83,9 @@ impl Pass<'_> {
                     .retain(|other| other.uid != owner.uid && other.controller != Some(true));
                 secret.owner_references_mut().push(owner);
             }
+            let issuer = self.reconciler.issuance.issuer();
+            let own_roots = if self.csr.spec.signer_name == SIGNER { issuer.roots.own() } else { &[] };
+            secret::note_delivery(&mut secret, &self.csr.name_any(), certificate, own_roots);
             patch::write(&secrets, target.as_ref(), &secret).await?;
             metrics::csr_decision("delivered");
             events.normal("Delivered", &format!("wrote Secret {path}")).await;

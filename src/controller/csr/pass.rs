@@ -23,12 +23,12 @@ use crate::{
     },
     issuance::{
         self, ErrorKind,
-        csr::{ApprovedCsr, OwnedCsr, author_may_write},
+        csr::{ApprovedCsr, Checked, OwnedCsr, author_may_write},
     },
     pki::{Cert, Subject},
-    policy::csr::{Destination, Violation, is_plain, usage},
+    policy::csr::{Destination, Violation, is_plain},
     telemetry::metrics,
-    text::message,
+    text::{message, summarize},
     wellknown::SIGNER,
 };
 
@@ -118,7 +118,8 @@ impl<'a> Pass<'a> {
         let (mut request, is_approved) = (OwnedCsr(&as_found), self.condition("Approved").is_some());
         if is_plain(&as_found) {
             if is_approved && self.certificate().is_none() {
-                self.store(&issuance.issue(&mut ApprovedCsr(&as_found.spec)).await?.0).await?;
+                let (chain, checked) = issuance.issue(&mut ApprovedCsr(&as_found)).await?;
+                self.store(&chain, &checked).await?;
             }
             return Ok(None);
         }
@@ -132,15 +133,15 @@ impl<'a> Pass<'a> {
             return Ok(None);
         }
 
-        let (chain, target) = issuance.issue(&mut request).await?;
+        let (chain, checked) = issuance.issue(&mut request).await?;
         if !is_approved {
             self.approve(&chain.first().map(Cert::subject).unwrap_or_default()).await?;
         }
-        self.store(&chain).await?;
-        self.deliver(target).await
+        self.store(&chain, &checked).await?;
+        self.deliver(checked.target).await
     }
 
-    async fn store(&mut self, chain: &[Cert]) -> cluster::Result<()> {
+    async fn store(&mut self, chain: &[Cert], checked: &Checked) -> cluster::Result<()> {
         self.csr.status.get_or_insert_default().certificate = Some(ByteString(Cert::bundle(chain).into()));
         self.write("status").await?;
         metrics::csr_decision("signed");
@@ -148,9 +149,13 @@ impl<'a> Pass<'a> {
         self.events
             .normal("Signed", &format!("issued serial {} for {}", leaf.serial(), leaf.subject()))
             .await;
-        if leaf.usage() != usage(self.csr.spec.usages.as_deref().unwrap_or_default()).ok() {
-            let note = "step-ca has issued other usages than the CSR asks for; have the provisioner's template read `.Insecure.User.extKeyUsage`";
-            self.warn("UsagesIgnored", note).await;
+        if !checked.dropped.is_empty() {
+            let note =
+                format!("the certificate lacks a part of the subject: {}", summarize(&checked.dropped, "; "));
+            self.warn("SubjectDropped", &note).await;
+        }
+        for (reason, note) in checked.spec.shortfalls(leaf) {
+            self.warn(reason, &note).await;
         }
         Ok(())
     }

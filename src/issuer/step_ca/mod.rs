@@ -85,7 +85,11 @@ impl StepCa {
     /// Has step-ca sign a request that the operator has checked.
     pub async fn sign(&self, csr: &Csr, spec: &CertificateSpec) -> Result<Vec<Cert>, super::Error> {
         let id = format!("{:032x}", fastrand::u128(..));
-        let token = self.mint(Claims::new(&id, &spec.subject, Duration::from_mins(1), Timestamp::now()))?;
+        let [o, ou] = [false, true].map(|is_unit| {
+            spec.attributes.iter().filter(|it| it.is_unit() == is_unit).map(|it| it.value().into()).collect()
+        });
+        let claims = Claims::new(&id, &spec.subject, Duration::from_mins(1), Timestamp::now());
+        let token = self.mint(Claims { o, ou, ..claims })?;
         let usages = match spec.usage {
             Usage::Server => &["serverAuth"][..],
             Usage::Client => &["clientAuth"],

@@ -14,7 +14,8 @@ use super::{
 use crate::{
     config::LifetimeOutOfRange,
     pki::{
-        self, CertificateSpec, Csr, InvalidName, MAX_COMMON_NAME, MAX_SANS, Name, NotAnSvid, Subject, Usage,
+        self, Attribute, CertificateSpec, Csr, InvalidName, MAX_ATTRIBUTES, MAX_COMMON_NAME, MAX_SANS, Name,
+        NotAnSvid, Subject, Usage,
     },
     text::quote,
     wellknown::{SIGNER, is_dns_label, is_object_name},
@@ -45,6 +46,8 @@ pub struct Destination {
 pub struct ValidatedRequest {
     pub csr: Csr,
     pub spec: CertificateSpec,
+    /// Why each O or OU that the certificate won't have was left out.
+    pub dropped: Vec<String>,
 }
 
 /// One reason to deny a CSR.
@@ -212,13 +215,31 @@ pub fn validate(
     let subject = csr.as_ref().and_then(|csr| subject(csr, check_name, &mut violations));
     match (csr, subject, lifetime, usage) {
         (Some(csr), Some(subject), Some(lifetime), Some(usage)) if violations.0.is_empty() => {
-            Ok(ValidatedRequest { csr, spec: CertificateSpec { subject, lifetime, usage, pod: None } })
+            let (attributes, dropped) = attributes(&csr, namespace, rules);
+            Ok(ValidatedRequest {
+                csr,
+                spec: CertificateSpec { subject, attributes, lifetime, usage, pod: None },
+                dropped,
+            })
         }
         _ => Err(violations),
     }
 }
 
-pub fn usage(usages: &[String]) -> Result<Usage, Violation> {
+/// One that is not allowed is no reason for a denial, since many tools put an O into every request.
+fn attributes(csr: &Csr, namespace: Option<&str>, rules: &Rules) -> (Vec<Attribute>, Vec<String>) {
+    let (mut kept, mut dropped) = (Vec::new(), Vec::new());
+    for attribute in csr.requested().unwrap_or_default().attributes {
+        match attribute.map_err(Into::into).and_then(|it| rules.names.check_attribute(it, namespace)) {
+            Ok(it) if kept.len() < MAX_ATTRIBUTES => kept.push(it),
+            Ok(it) => dropped.push(format!("`{it}` is past the limit of {MAX_ATTRIBUTES}")),
+            Err(why) => dropped.push(why.to_string()),
+        }
+    }
+    (kept, dropped)
+}
+
+fn usage(usages: &[String]) -> Result<Usage, Violation> {
     if let Some(usage) = usages.iter().find(|usage| !USAGES.contains(&usage.as_str())) {
         return Err(Violation::Usage(quote(usage).to_string()));
     }
@@ -234,7 +255,7 @@ fn subject(
     let requested = violations.check(csr.requested())?;
     violations.0.extend(requested.ca.then_some(Violation::Ca));
     let reserved =
-        requested.attributes.iter().find(|value| value.trim().to_ascii_lowercase().starts_with("system:"));
+        requested.values.iter().find(|value| value.trim().to_ascii_lowercase().starts_with("system:"));
     violations.0.extend(reserved.map(|value| Violation::SystemName(quote(value).to_string())));
     match (requested.sans.len(), requested.common_names.len()) {
         (0, 0) => return violations.check(Err(Violation::NoName)),

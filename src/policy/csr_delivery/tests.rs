@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use crate::pki::{CaKeyPair, CertificateSpec, Csr, KeyType, SigningCa, Subject, Usage};
+use crate::pki::{CaKeyPair, CertificateSpec, Csr, KeyType, SigningCa, Subject};
 
 const NOW: Timestamp = Timestamp::constant(1_800_000_000, 0);
 const HOUR: Duration = Duration::from_hours(1);
@@ -23,7 +23,7 @@ fn issue(now: Timestamp) -> Issued {
     let signer = SigningCa::new(root.key, ca.clone(), ca.clone()).unwrap();
     let key = PrivateKey::generate(KeyType::EcP256).unwrap();
     let subject = Subject { common_name: "db".into(), sans: vec!["db".parse().unwrap()] };
-    let spec = CertificateSpec { subject, lifetime: HOUR, usage: Usage::Both, pod: None };
+    let spec = CertificateSpec::new(subject, HOUR);
     let chain = signer.sign(&Csr::nameless(&key).unwrap().key, &spec, now).unwrap();
     Issued { key: key.to_pem(), certificate: Cert::bundle(&chain), ca }
 }

@@ -17,7 +17,7 @@ use crate::{
 /// The length limit of the longest type of name, which is a URI.
 const MAX_TEMPLATE: usize = 2048;
 /// This fits [`MAX_SANS`] DNS names. Each connection to the authority can hold a certificate that is never read.
-const MAX_SAN_BYTES: usize = 32 << 10;
+pub const MAX_SAN_BYTES: usize = 32 << 10;
 pub const POD_IPS: &str = "{podIPs}";
 
 /// The certificate that a pod asks for. The default value stands for a pod that gets none.

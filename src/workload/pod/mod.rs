@@ -21,7 +21,7 @@ mod users;
 
 pub use agent::AgentKind;
 pub use delivery::{AgentEnrollment, Delivery, Projection};
-pub use identity::{Identity, POD_IPS, lifetime};
+pub use identity::{Identity, MAX_SAN_BYTES, POD_IPS, lifetime};
 pub use object::Pod;
 pub use options::Options;
 pub use resources::LimitRule;

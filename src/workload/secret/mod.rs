@@ -1,19 +1,27 @@
-//! A Service's Secret: whose it is, when it needs a new certificate, and what it should hold.
+//! A Secret that is kept renewed: when it needs a new certificate, and what it should hold.
 //!
 //! Everything needed to decide is on the Secret itself, so a restart causes no write.
 
+pub mod dependents;
+mod owner;
+pub mod request;
 pub mod service;
+pub mod takeover;
 
 use jiff::Timestamp;
-use k8s_openapi::{ByteString, api::core::v1::Secret, apimachinery::pkg::apis::meta::v1::OwnerReference};
+use k8s_openapi::{ByteString, api::core::v1::Secret};
 use kube::{ResourceExt, core::ObjectMeta};
+pub use owner::{
+    CSR, Owner, SERVICE, TYPES, WRITTEN_AS, asks_for_itself, claim, has_consent, is_copy, owner, release,
+};
+pub use request::{Asker, SecretCertificate};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-pub use service::{SecretCertificate, Service};
+pub use service::Service;
 
-use self::service::NAMES;
 use super::{
     annotations::{CERTIFICATE, LAST_FAILURE},
+    file_options::FileNames,
     record::{CertificateRecord, Failure, Issued},
     state::Trusted,
 };
@@ -22,15 +30,12 @@ use crate::{
     files::{self, Layout},
     pki::{self, Cert, Name, PrivateKey, Usage, sha256_hex},
     policy::{field, value_of},
-    wellknown::{RELEASED, RENEWED, SERVICE_SECRET_LABEL},
 };
 
-/// The name of the Service. An owner reference would not outlast a restore from a backup.
-pub const SERVICE: &str = "gatehouse.dev/service";
-/// The namespace and name under which Gatehouse wrote the Secret, which tell it from a copy.
-pub const WRITTEN_AS: &str = "gatehouse.dev/written-as";
+pub const NAMES: FileNames<'_> = FileNames { cert: "tls.crt", key: "tls.key", roots: "ca.crt" };
 pub const CHECKSUMS: &str = "gatehouse.dev/checksums";
-const TYPE: &str = "kubernetes.io/tls";
+/// Takes the place of the request's checksum to make the certificate due.
+const RENEW: &str = "renew";
 
 /// What the Secret's contents were made from, and are.
 #[derive(Default, Serialize, Deserialize)]
@@ -42,6 +47,9 @@ struct Checksums {
     /// The checksum of the layout and all of the roots.
     files: String,
     data: String,
+    /// The entries of other formats that we wrote. It is absent if we made the Secret, and all such entries are ours.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    formats: Option<Vec<String>>,
 }
 
 #[derive(Clone)]
@@ -59,114 +67,72 @@ pub struct TrustedRoots<'a> {
     pub published: &'a [Cert],
 }
 
-#[derive(Debug, PartialEq, Eq)]
-pub enum Owner<'a> {
-    /// Gatehouse did not make it.
-    Foreign,
-    Nobody,
-    Service(&'a str),
-}
-
-pub fn owner(secret: &ObjectMeta) -> Owner<'_> {
-    match (
-        value_of(secret.labels.as_ref(), SERVICE_SECRET_LABEL),
-        value_of(secret.annotations.as_ref(), SERVICE),
-    ) {
-        (Some(RENEWED), Some(service)) => Owner::Service(service),
-        (Some(_), _) => Owner::Nobody,
-        (None, _) => Owner::Foreign,
-    }
-}
-
-/// Whether a replicator has made it from one of ours, with the labels and perhaps the annotations.
-pub fn is_copy(secret: &ObjectMeta) -> bool {
-    let written_as = value_of(secret.annotations.as_ref(), WRITTEN_AS);
-    let place = secret.namespace.as_deref().zip(secret.name.as_deref());
-    owner(secret) == Owner::Nobody || written_as.is_some_and(|it| it.split_once('/') != place)
-}
-
 /// When the Secret's certificate expires, if that is after `after` and `ca` issued it to the Secret's namespace.
 /// The record would be easier to read, but the namespace's admin can write any time there.
 pub fn issued_until(secret: &Secret, ca: &Ca, after: Timestamp) -> Option<Timestamp> {
     let chain = Cert::all_from_pem(field(secret, NAMES.cert)?).ok()?;
     let leaf = chain.first().filter(|leaf| leaf.not_after > after)?;
-    let domain = format!(".{}.svc", secret.metadata.namespace.as_ref()?);
-    let is_theirs =
-        leaf.subject().sans.iter().any(|name| matches!(name, Name::Dns(name) if name.ends_with(&domain)));
+    let namespace = secret.metadata.namespace.as_ref()?;
+    let is_under =
+        |name: &str| name.split_once(".svc").map_or(name, |it| it.0).ends_with(&format!(".{namespace}"));
+    let is_theirs = leaf.subject().sans.iter().any(|name| matches!(name, Name::Dns(name) if is_under(name)));
     (is_theirs && ca.has_issued(&chain)).then_some(leaf.not_after)
 }
 
 impl Checksums {
     fn of(secret: &ObjectMeta) -> Self {
         let text = value_of(secret.annotations.as_ref(), CHECKSUMS);
-        text.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
+        let unwritten = || Self { formats: Some(Vec::new()), ..Self::default() };
+        text.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_else(unwritten)
+    }
+
+    fn is_ours(&self, entry: &str) -> bool {
+        files::OF_FORMATS.contains(&entry)
+            && self.formats.as_ref().is_none_or(|ours| ours.iter().any(|it| it == entry))
+    }
+
+    fn of_data(&self, secret: &Secret) -> String {
+        let formats = files::OF_FORMATS.map(|name| field(secret, name).filter(|_| self.is_ours(name)));
+        let entries =
+            [NAMES.cert, NAMES.key, NAMES.roots].map(|name| field(secret, name)).into_iter().chain(formats);
+        sha256_hex(entries.map(|bytes| sha256_hex(bytes.unwrap_or_default())).collect::<String>().as_bytes())
     }
 }
 
 impl Contents {
     /// `None` if any of our entries is not as we wrote it.
     pub fn of(secret: &Secret) -> Option<Self> {
-        let Checksums { request, signer, data, .. } = Checksums::of(&secret.metadata);
+        let checksums = Checksums::of(&secret.metadata);
         let key = PrivateKey::from_pem(field(secret, NAMES.key)?).ok()?;
         let chain = Cert::all_from_pem(field(secret, NAMES.cert)?).ok()?;
-        (data == data_checksum(secret) && chain.first()?.certifies(&key)).then_some(Self {
-            key,
-            chain,
-            request,
-            signer,
-        })
+        let is_intact = checksums.data == checksums.of_data(secret) && chain.first()?.certifies(&key);
+        is_intact.then_some(Self { key, chain, request: checksums.request, signer: checksums.signer })
     }
 
     /// When the certificate must be renewed. `None` if the CA expires so soon that a new one would last no longer.
     pub fn due(&self, request: &str, own_roots: &[Cert], ca_ends: Option<Timestamp>) -> Option<Timestamp> {
-        let is_current = |leaf: &Cert| {
+        let is_current = || {
             // step-ca may have signed under any of its roots.
-            let verified = pki::verify_chain(&self.chain, own_roots, Usage::Server, leaf.renewal_due());
             own_roots.first().is_some_and(|root| root.fingerprint() == self.signer)
-                && verified != Err(webpki::Error::UnknownIssuer)
+                && root_of(&self.chain, own_roots) != Err(webpki::Error::UnknownIssuer)
         };
         match self.chain.first() {
-            Some(leaf) if self.request == request && is_current(leaf) => {
+            Some(leaf) if self.request == request && is_current() => {
                 ca_ends.is_none_or(|end| end > leaf.not_after).then(|| leaf.renewal_due())
             }
             _ => Some(Timestamp::MIN),
         }
     }
-}
 
-/// Marks `found`, or a new Secret, as belonging to the Service. What others have added to it stays.
-pub fn claim(found: Option<&Secret>, namespace: &str, name: &str, service: &str, uid: &str) -> Secret {
-    let mut secret = found.cloned().unwrap_or_default();
-    secret.metadata.name = Some(name.into());
-    secret.type_ = Some(TYPE.into());
-    secret.labels_mut().insert(SERVICE_SECRET_LABEL.into(), RENEWED.into());
-    secret.annotations_mut().insert(SERVICE.into(), service.into());
-    secret.annotations_mut().insert(WRITTEN_AS.into(), format!("{namespace}/{name}"));
-    let owner = OwnerReference {
-        api_version: "v1".into(),
-        kind: "Service".into(),
-        name: service.into(),
-        uid: uid.into(),
-        controller: Some(true),
-        block_owner_deletion: None,
-    };
-    let owners = secret.owner_references_mut();
-    if !owners.contains(&owner) {
-        owners.retain(|other| other.controller != Some(true));
-        owners.push(owner);
+    /// Whether it was cut short by its issuer's end, and the CA now lasts longer.
+    pub fn can_last_longer(&self, ca_ends: Option<Timestamp>) -> bool {
+        matches!(&self.chain[..], [leaf, ca, ..] if leaf.not_after == ca.not_after && ca_ends > Some(ca.not_after))
     }
-    secret
-}
-
-/// Marks the Secret as no longer renewed, so that rotations don't wait for it. It is kept, since pods may
-/// still mount it.
-pub fn release(secret: &mut Secret) {
-    secret.labels_mut().insert(SERVICE_SECRET_LABEL.into(), RELEASED.into());
 }
 
 /// Makes the certificate due. It stays in the Secret until another has been issued.
 pub fn expire(secret: &mut Secret) {
-    let checksums = Checksums { request: "renew".into(), ..Checksums::of(&secret.metadata) };
+    let checksums = Checksums { request: RENEW.into(), ..Checksums::of(&secret.metadata) };
     secret.annotations_mut().insert(CHECKSUMS.into(), json!(checksums).to_string());
 }
 
@@ -179,23 +145,26 @@ pub fn fill(
     now: Timestamp,
 ) -> Result<(), files::Error> {
     let Contents { key, chain, request, signer } = contents;
-    let (before, files) = (
-        Checksums::of(&secret.metadata),
-        sha256_hex((layout.checksum() + &Cert::bundle(trust.published)).as_bytes()),
-    );
+    let roots = takeover::join(trust.published, &takeover::former_roots(secret, now));
+    takeover::tidy(secret, now);
+    let before = Checksums::of(&secret.metadata);
+    let files = sha256_hex((layout.checksum() + &Cert::bundle(&roots)).as_bytes());
     let has_them = field(secret, NAMES.cert) == Some(Cert::bundle(chain).as_bytes());
-    if !has_them || before.files != files || before.data != data_checksum(secret) {
+    if !has_them || before.files != files || before.data != before.of_data(secret) {
         let data = secret.data.get_or_insert_default();
-        data.retain(|name, _| !files::OF_FORMATS.contains(&name.as_str()));
-        let rendered = layout.key_files(key, chain)?.into_iter().chain(layout.trust_files(trust.published)?);
+        data.retain(|name, _| !before.is_ours(name));
+        let rendered = layout.key_files(key, chain)?.into_iter().chain(layout.trust_files(&roots)?);
         data.extend(rendered.map(|(name, bytes)| (name.into(), ByteString(bytes))));
     }
-    let data = data_checksum(secret);
-    let checksums = Checksums { request: request.clone(), signer: signer.clone(), files, data };
+    let names = layout.key_file_names().chain(layout.trust_file_names());
+    let formats = names.filter(|name| files::OF_FORMATS.contains(name)).map(String::from);
+    let formats = has_consent(&secret.metadata).then(|| formats.collect());
+    let mut checksums =
+        Checksums { request: request.clone(), signer: signer.clone(), files, formats, ..before };
+    checksums.data = checksums.of_data(secret);
     secret.annotations_mut().insert(CHECKSUMS.into(), json!(checksums).to_string());
     if let Some((leaf, above)) = chain.split_first() {
-        let root = pki::verify_chain(chain, trust.own, Usage::Server, leaf.renewal_due())
-            .map_or_else(|_| signer.clone(), Cert::fingerprint);
+        let root = root_of(chain, trust.own).map_or_else(|_| signer.clone(), Cert::fingerprint);
         let bundle = Some(Trusted::new(trust.published).checksum());
         let mut issued = Issued { bundle, ..Issued::new("", leaf, above, &root) };
         let last = CertificateRecord::read(secret.metadata.annotations.as_ref()).issued;
@@ -206,7 +175,7 @@ pub fn fill(
     Ok(())
 }
 
-/// Records why the Service did not get the certificate that it asks for. `None` clears the record.
+/// Records why the Secret did not get the certificate that it asks for. `None` clears the record.
 pub fn note_failure(secret: &mut Secret, failure: Option<(&str, String)>, now: Timestamp) {
     let record = CertificateRecord::read(secret.metadata.annotations.as_ref());
     match failure {
@@ -220,9 +189,16 @@ pub fn note_failure(secret: &mut Secret, failure: Option<(&str, String)>, now: T
     }
 }
 
-fn data_checksum(secret: &Secret) -> String {
-    let ours = [NAMES.cert, NAMES.key, NAMES.roots].into_iter().chain(files::OF_FORMATS);
-    sha256_hex(
-        ours.map(|name| sha256_hex(field(secret, name).unwrap_or_default())).collect::<String>().as_bytes(),
-    )
+/// Records which CSR the certificate came from. For another signer than ours there are no `own_roots`.
+pub fn note_delivery(secret: &mut Secret, csr: &str, certificate: &[u8], own_roots: &[Cert]) {
+    let chain = Cert::all_from_pem(certificate).unwrap_or_default();
+    let Some((leaf, above)) = chain.split_first() else { return };
+    let root = root_of(&chain, own_roots).map(Cert::fingerprint).unwrap_or_default();
+    let record = json!(Issued::new("", leaf, above, &root)).to_string();
+    secret.annotations_mut().extend([(CSR.into(), csr.into()), (CERTIFICATE.into(), record)]);
+}
+
+fn root_of<'a>(chain: &[Cert], roots: &'a [Cert]) -> Result<&'a Cert, webpki::Error> {
+    let leaf = chain.first().ok_or(webpki::Error::BadDer)?;
+    pki::verify_chain(chain, roots, leaf.usage().unwrap_or(Usage::Server), leaf.renewal_due())
 }

@@ -4,9 +4,16 @@ use std::{collections::BTreeMap, net::IpAddr};
 
 use crate::{
     config::{Config, Grant, NamePolicy},
-    pki::{InvalidName, Name, NameConstraints, OutsideConstraints},
+    pki::{Attribute, InvalidAttribute, InvalidName, Name, NameConstraints, OutsideConstraints},
     text::quote,
 };
+
+/// The top-level domains that a grant with `{namespace}` never yields, beside those of countries: the original ones,
+/// those for private and special use, and newer ones under which software is commonly served. The public registry
+/// can't be the list, since it has hundreds of words that teams are named for, such as `shop`.
+const TAKEN_DOMAINS: &str = "aero arpa asia biz cat com coop edu gov info int jobs mil mobi museum name net org post pro tel travel \
+    alt corp example home internal invalid lan local localdomain localhost onion test pod svc \
+    amazon app aws azure cloud dev goog google link microsoft online page run site tech xyz";
 
 #[derive(Clone, Debug)]
 pub struct Policy {
@@ -46,6 +53,16 @@ pub enum ForbiddenName {
     OtherNamespace { name: Name, owner: String, namespace: String, policy: NamePolicy },
     #[error("`{}` is not a name of namespace `{namespace}` (`namePolicy: strict`). {}", quote(&.name.to_string()), advice(.namespace))]
     NotOwned { name: Name, namespace: String },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ForbiddenAttribute {
+    #[error(transparent)]
+    Invalid(#[from] InvalidAttribute),
+    #[error(
+        "servers take `{0}` as a user or a group, so under `namePolicy: strict` it needs a grant in `allowedNames`"
+    )]
+    NotGranted(Attribute),
 }
 
 fn describe_owner(owner: &str) -> String {
@@ -111,10 +128,42 @@ impl Policy {
                 policy: self.level,
             });
         }
-        if self.level == NamePolicy::Strict && !self.is_own(&name, context) {
+        // A template comes after the owner, so that a namespace's name can't make it reach into another.
+        let is_about_it =
+            |grant: &Grant| grant.allows(&name) || matches!(grant, Grant::Exact(it) if name.covers(it));
+        let is_templated = || {
+            self.templates_of(namespace).any(|ours| {
+                // A wider grant, such as `*.example.com` for an ingress controller, takes nothing from the teams.
+                ours.allows(&name)
+                    && !self
+                        .grants_of_others(namespace)
+                        .any(|theirs| is_about_it(theirs) && ours.includes(theirs))
+            })
+        };
+        if self.level == NamePolicy::Strict && !self.is_own(&name, context) && !is_templated() {
             return Err(ForbiddenName::NotOwned { name, namespace: namespace.into() });
         }
         Ok(name)
+    }
+
+    /// Returns `attribute` if `namespace` may have it. With no namespace, only a grant to all of them counts.
+    pub fn check_attribute(
+        &self,
+        attribute: Attribute,
+        namespace: Option<&str>,
+    ) -> Result<Attribute, ForbiddenAttribute> {
+        let needed = Grant::Attribute(attribute.clone());
+        let is_templated = |namespace| {
+            self.templates_of(namespace).any(|grant| grant == needed)
+                && !self.grants_of_others(namespace).any(|grant| *grant == needed)
+        };
+        let is_granted = self.grants_of(namespace.unwrap_or("*")).any(|grant| *grant == needed)
+            || namespace.is_some_and(is_templated);
+        if is_granted || self.level != NamePolicy::Strict {
+            Ok(attribute)
+        } else {
+            Err(ForbiddenAttribute::NotGranted(attribute))
+        }
     }
 
     /// Whether `namespace` may have any address that is not its pod's own.
@@ -129,6 +178,25 @@ impl Policy {
 
     fn grants_of(&self, namespace: &str) -> impl Iterator<Item = &Grant> {
         [namespace, "*"].into_iter().filter_map(|key| self.grants.get(key)).flatten()
+    }
+
+    fn grants_of_others(&self, namespace: &str) -> impl Iterator<Item = &Grant> {
+        self.grants
+            .iter()
+            .filter(move |(key, _)| ![namespace, "*"].contains(&key.as_str()))
+            .flat_map(|(_, it)| it)
+    }
+
+    fn templates_of(&self, namespace: &str) -> impl Iterator<Item = Grant> {
+        let is_taken = |domain: &str| {
+            let is_country = domain.len() == 2 && domain.bytes().all(|c| c.is_ascii_alphabetic());
+            let is_ours = self.domain_suffix.rsplit('.').next() == Some(domain);
+            is_country
+                || is_ours
+                || domain.starts_with("xn--")
+                || TAKEN_DOMAINS.split(' ').any(|it| it == domain)
+        };
+        self.grants_of(namespace).filter_map(move |grant| grant.for_namespace(namespace, is_taken))
     }
 
     fn is_own(&self, name: &Name, context: &NameContext<'_>) -> bool {
@@ -167,155 +235,4 @@ pub fn service_names(service: &str, namespace: &str, cluster_domain: &str) -> [N
 }
 
 #[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-
-    fn check(config: &str, namespace: &str, name: &str) -> Result<(), ForbiddenName> {
-        let mut reserved = service_names("gatehouse", "gatehouse", "cluster.local").to_vec();
-        reserved.extend(["10.96.0.1", "127.0.0.1"].map(|ip| ip.parse().unwrap()));
-        let policy = Policy::new(&Config::parse(config.as_bytes()).unwrap(), reserved);
-        let context =
-            NameContext { namespace, service_account: Some("web"), addresses: &[[10, 244, 0, 7].into()] };
-        policy.check(name.parse()?, &context).map(drop)
-    }
-
-    const OPEN: &str = "namePolicy: open";
-    const NAMESPACE: &str = "restrictCertificatesToNamespace: true";
-    const STRICT: &str = "namePolicy: strict";
-
-    #[test]
-    fn service_names_belong_to_their_namespace() {
-        for name in ["test.default.svc", "test.default.svc.cluster.local"] {
-            for name in [name.to_owned(), format!(".{name}"), format!("{name}.")] {
-                assert_eq!(check(OPEN, "other", &name), Ok(()));
-                for (config, setting) in [(NAMESPACE, "restrictCertificatesToNamespace"), (STRICT, "strict")]
-                {
-                    assert_eq!(check(config, "default", &name), Ok(()));
-                    let denial = check(config, "other", &name).unwrap_err().to_string();
-                    for part in [name.trim_matches('.'), "`other`", "`default`", setting] {
-                        assert!(denial.contains(part), "{denial}");
-                    }
-                }
-            }
-        }
-    }
-
-    #[test]
-    fn other_names_are_free_unless_strict() {
-        for suffix in [
-            "",
-            ".default",
-            ".default.com",
-            ".default.svc.com",
-            ".default.svc.cluster",
-            ".default.svc.cluster.com",
-            ".default.svc.cluster.local.com",
-        ] {
-            let name = format!("test{suffix}");
-            for namespace in ["default", "other"] {
-                assert_eq!(check(OPEN, namespace, &name), Ok(()));
-                assert_eq!(check(NAMESPACE, namespace, &name), Ok(()));
-                assert!(
-                    check(STRICT, namespace, &name)
-                        .unwrap_err()
-                        .to_string()
-                        .contains("is not a name of namespace")
-                );
-            }
-        }
-    }
-
-    #[test]
-    fn no_policy_gives_out_the_api_server_or_the_operator() {
-        for config in [OPEN, NAMESPACE, STRICT, "allowedNames: {'*': ['*.svc', 10.0.0.0/8]}"] {
-            for name in [
-                "kubernetes",
-                "Kubernetes.Default.svc.",
-                "*.default.svc",
-                "::ffff:10.96.0.1",
-                "gatehouse.gatehouse.svc.cluster.local",
-            ] {
-                assert!(
-                    check(config, "default", name).unwrap_err().to_string().contains("reserved"),
-                    "{config}: {name}"
-                );
-            }
-        }
-    }
-
-    #[test]
-    fn foreign_names_are_seen_in_every_kind_of_san() {
-        for name in [
-            "*.billing.svc",
-            "10-0-0-1.billing.pod",
-            "https://db.billing.svc/x",
-            "ops@db.billing.svc",
-            "spiffe://cluster.local/ns/billing/sa/db",
-        ] {
-            assert!(
-                check(NAMESPACE, "shop", name)
-                    .unwrap_err()
-                    .to_string()
-                    .contains("belongs to namespace `billing`"),
-                "{name}"
-            );
-        }
-        assert!(
-            check(NAMESPACE, "shop", "*.svc.cluster.local")
-                .unwrap_err()
-                .to_string()
-                .contains("covers every namespace")
-        );
-    }
-
-    #[test]
-    fn strict_allows_what_is_the_pods_own() {
-        for name in [
-            "*.shop.svc",
-            "10-244-0-7.shop.pod.cluster.local",
-            "localhost",
-            "::1",
-            "127.0.0.1",
-            "10.244.0.7",
-            "spiffe://cluster.local/ns/shop/sa/web",
-        ] {
-            assert_eq!(check(STRICT, "shop", name), Ok(()));
-        }
-        for name in ["10.244.0.8", "spiffe://cluster.local/ns/shop/sa/admin", "ops@example.com"] {
-            assert!(check(STRICT, "shop", name).unwrap_err().to_string().contains("allowedNames"), "{name}");
-        }
-    }
-
-    #[test]
-    fn grants_hold_for_their_namespace_only() {
-        let config = "{namePolicy: strict, allowedNames: {shop: ['*.example.com', 192.0.2.0/24, 'https://id.example/shop/*'], '*': [shared]}}";
-        for name in ["a.b.example.com", "*.example.com", "192.0.2.9", "https://id.example/shop/db"] {
-            assert_eq!(check(config, "shop", name), Ok(()));
-            assert!(check(config, "billing", name).unwrap_err().to_string().contains("strict"), "{name}");
-        }
-        assert_eq!(check(config, "billing", "shared"), Ok(()));
-        for name in ["example.com", "badexample.com", "https://id.example/shop/%2E./admin"] {
-            assert!(check(config, "shop", name).unwrap_err().to_string().contains("strict"), "{name}");
-        }
-    }
-
-    proptest! {
-        #![proptest_config(crate::properties::seeded())]
-
-        #[test]
-        fn no_spelling_of_a_foreign_name_passes(
-            name in r"(https://|x://u@|ops@)?\.{0,2}(?i-u:(\*\.|[a-z]{1,5}\.){0,2}billing\.(svc|pod)(\.cluster\.local)?)\.{0,2}",
-        ) {
-            for config in [NAMESPACE, STRICT] {
-                match check(config, "shop", &name) {
-                    Err(ForbiddenName::OtherNamespace { owner, .. }) => prop_assert_eq!(owner, "billing"),
-                    // An email address can't be at a wildcard.
-                    Err(ForbiddenName::Invalid(_)) => prop_assert!(name.contains('*'), "{}", name),
-                    other => prop_assert!(false, "{}: {:?}", name, other),
-                }
-            }
-        }
-    }
-}
+mod tests;

@@ -1,25 +1,22 @@
 //! The operator's CPU time for each injection.
 
-use std::time::Duration;
-
 use serde_json::{Value, json};
 
 use crate::{
     load,
     process::Process,
     support::{
-        assert_has,
+        RELEASES,
         cluster::Cluster,
-        kube::{annotated, pod, with},
+        kube::{pod, with},
     },
-    table::{Table, percentile},
+    table::Table,
 };
 
 pub const TOKEN_SECRET: &str = "replicaCount: 1";
 pub const SERVICE_ACCOUNT: &str = "{replicaCount: 1, config: {enrollment: serviceAccount}}";
 
-const ROUNDS: usize = 3;
-const REVIEWS: usize = 30_000;
+const LAST_RELEASE: &str = RELEASES[RELEASES.len() - 1];
 
 /// A Deployment's pod as a webhook sees it. With two containers, it has 4 KB.
 pub fn typical_pod(namespace: &str, containers: usize) -> Value {
@@ -58,40 +55,37 @@ pub fn typical_pod(namespace: &str, containers: usize) -> Value {
 }
 
 pub fn measure(table: &mut Table) {
+    // These reviews create no pods, so the collector would take their tokens while they are being counted.
+    let with_token = "{replicaCount: 1, config: {tokenCollector: {enabled: false}}}";
+    for (mode, values, count) in
+        [("serviceAccount", SERVICE_ACCOUNT, 30_000), ("tokenSecret", with_token, 3000)]
+    {
+        let cost = |release: Option<&str>, round: usize| {
+            let cluster = Cluster::empty();
+            release
+                .map_or_else(|| cluster.upgrade(values), |release| cluster.install_release(release, values));
+            let space =
+                cluster.space(&format!("{}-{}-{round}", mode.to_lowercase(), release.unwrap_or("now")));
+            let pod = typical_pod(&space.name, 2);
+            assert!(
+                (4000..4400).contains(&pod.to_string().len()),
+                "the pod has {} bytes",
+                pod.to_string().len()
+            );
+            let cost = Process::operator(&cluster).cpu_per(count, || load::inject(&cluster, &pod, count));
+            // Deleting the tokens one by one would disturb the next round.
+            cluster.delete(&space.at("secrets")).unwrap();
+            cost
+        };
+        let rounds = [0, 1, 2].map(|round| (cost(None, round), cost(Some(LAST_RELEASE), round)));
+        table.rounds(&format!("CPU to inject a 4 KB pod, `{mode}`, against the last release"), &rounds, 0.7);
+    }
+
     let cluster = Cluster::alone(SERVICE_ACCOUNT);
     let space = cluster.space("admission");
-    let pod = typical_pod(&space.name, 2);
-    assert!((4000..4400).contains(&pod.to_string().len()), "the pod has {} bytes", pod.to_string().len());
-    let (ours, floor) = against_the_floor(&cluster, &pod, REVIEWS);
-    table.ratio("CPU to inject a 4 KB pod, `serviceAccount`, against the floor", ours, floor, 2.5);
-
     let cost = |containers: u32| {
         let (pod, count) = (typical_pod(&space.name, containers as usize), 100_000 / containers as usize);
         (containers, Process::operator(&cluster).cpu_per(count, || load::inject(&cluster, &pod, count)))
     };
     table.growth("the CPU to inject a pod, by its containers", [10, 30, 100].map(cost));
-
-    let projected = annotated(pod.clone(), &[("gatehouse.dev/enrollment", "podCertificate")]);
-    assert_has(cluster.dry_run(&space.at("pods"), &projected).unwrap(), &["signerName"]);
-    let (ours, floor) = against_the_floor(&cluster, &projected, REVIEWS);
-    table.ratio("CPU to inject a 4 KB pod, `podCertificate`, against the floor", ours, floor, 2.5);
-
-    // These reviews create no pods, so the collector would take their tokens while they are being counted.
-    cluster.upgrade("{replicaCount: 1, config: {tokenCollector: {enabled: false}}}");
-    let (ours, floor) = against_the_floor(&cluster, &pod, 3000);
-    assert_eq!(cluster.list(&space.at("secrets")).len(), ROUNDS * 3000);
-    table.ratio("CPU to inject a 4 KB pod, `tokenSecret`, against the floor", ours, floor, 9.0);
-}
-
-/// The median cost of an injection, and of the same body under a media type that is refused once
-/// it has been read. The two take turns, so that both meet the same noise.
-fn against_the_floor(cluster: &Cluster, pod: &Value, count: usize) -> (Duration, Duration) {
-    let operator = Process::operator(cluster);
-    let round = |_| {
-        let floor = operator
-            .cpu_per(REVIEWS, || load::review(cluster, pod, REVIEWS, "text/plain", (415, "Content-Type")));
-        (operator.cpu_per(count, || load::inject(cluster, pod, count)), floor)
-    };
-    let (ours, floor) = (0..ROUNDS).map(round).unzip();
-    (percentile(ours, 50), percentile(floor, 50))
 }

@@ -31,7 +31,7 @@ pub fn send(count: usize, request: impl Fn(usize) -> RequestBuilder, (status, pa
 }
 
 /// Sends reviews of a pod's creation, each with a uid of its own, as the API server would.
-pub fn review(cluster: &Cluster, pod: &Value, count: usize, media_type: &str, expected: (u16, &str)) {
+pub fn inject(cluster: &Cluster, pod: &Value, count: usize) {
     let roots = unbase64(&cluster.get(SERVING_CA).unwrap()["data"]["root.crt"]);
     let url: reqwest::Url = format!("https://{}/mutate", cluster.service_address()).parse().unwrap();
     let (kind, resource) = (
@@ -50,14 +50,10 @@ pub fn review(cluster: &Cluster, pod: &Value, count: usize, media_type: &str, ex
     let post = |_| {
         client
             .post(url.clone())
-            .header("content-type", media_type)
+            .header("content-type", "application/json")
             .body(format!("{before}{:032x}{after}", fastrand::u128(..)))
     };
-    send(count, post, expected);
-}
-
-pub fn inject(cluster: &Cluster, pod: &Value, count: usize) {
-    review(cluster, pod, count, "application/json", (200, r#""allowed":true,"patchType":"JSONPatch""#));
+    send(count, post, (200, r#""allowed":true,"patchType":"JSONPatch""#));
 }
 
 /// Creates objects through the API server.

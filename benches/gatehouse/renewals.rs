@@ -49,10 +49,8 @@ pub fn measure(table: &mut Table) {
     let count =
         |status| f64::from(u32::try_from(statuses.iter().filter(|it| **it == status).count()).unwrap());
     let (busy, unavailable, unanswered) = (count(429), count(503), count(UNANSWERED));
-    let detail = format!(
-        "{busy} answers of 429 and {unanswered} lost connections; all done in {:.1?}",
-        started.elapsed()
-    );
+    table.seconds("2,000 renewals at once, until all are done", started.elapsed(), 15.0, "");
+    let detail = format!("{busy} answers of 429 and {unanswered} lost connections");
     let per_renewal = 1.0 + (busy + unavailable + unanswered) / f64::from(PODS);
     table.at_most("2,000 renewals at once: requests for each", per_renewal, 2.0, "", &detail);
     table.at_most("2,000 renewals at once: answers of 503", unavailable, 0.0, "", "");

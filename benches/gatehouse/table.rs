@@ -28,6 +28,17 @@ impl Table {
         );
     }
 
+    /// Reports the round with the median ratio, and the ratios of all.
+    pub fn rounds(&mut self, measure: &str, rounds: &[(Duration, Duration)], limit: f64) {
+        let ratio = |(ours, base): &(Duration, Duration)| ours.div_duration_f64(*base);
+        let mut sorted = rounds.to_vec();
+        sorted.sort_by(|a, b| ratio(a).total_cmp(&ratio(b)));
+        let (median, all) =
+            (sorted[sorted.len() / 2], Vec::from_iter(rounds.iter().map(|it| round(ratio(it)))));
+        let detail = format!("{} against {}; the rounds gave {all:?}", show(median.0), show(median.1));
+        self.at_most(measure, ratio(&median), limit, "×", &detail);
+    }
+
     /// The slope of cost over size on logarithmic axes: 1 is linear, and 2 is quadratic.
     pub fn growth(&mut self, measure: &str, costs: [(u32, Duration); 3]) {
         let points = costs.map(|(size, cost)| (f64::from(size).ln(), cost.as_secs_f64().ln()));

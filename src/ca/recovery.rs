@@ -1,6 +1,6 @@
 //! What a starting replica does with the Secret that it finds, or with the lack of one.
 //!
-//! Release 6d79b97 did not update the Secret when its issuer changed, so it may hold a CA that went out of use long ago.
+//! Release 0.1.0 did not update the Secret when its issuer changed, so it may hold a CA that went out of use long ago.
 //! The teams' trust bundles would tell, but then a team could choose the cluster's CA. So only the admin's word counts,
 //! and what is in the operator's namespace.
 

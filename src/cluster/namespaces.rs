@@ -1,8 +1,8 @@
 //! The namespaces that have opted in.
 
-use std::{collections::BTreeSet, future::ready};
+use std::{collections::BTreeSet, convert::Infallible, future::ready, sync::Arc};
 
-use futures::{Stream, TryStreamExt};
+use futures::{Stream, StreamExt, TryStreamExt};
 use k8s_openapi::api::core::v1::Namespace;
 use kube::{
     Client,
@@ -13,14 +13,42 @@ use kube_runtime::watcher::Event;
 
 use super::{
     Result,
-    api::{fields, pager::listed, watch},
+    api::{
+        fields,
+        index::{Index, Key},
+        pager::listed,
+        watch,
+    },
 };
 use crate::{
     policy::{self, ClosedNamespace, value_of},
     wellknown::{ENABLED_LABEL, ENABLED_SELECTOR},
 };
 
-/// Read live, so that taking the label off has effect at once.
+/// The enabled namespaces as a watch shows them, which saves a call for each of a pod's certificates.
+#[derive(Clone, Default)]
+pub struct EnabledNamespaces(Arc<Index<()>>);
+
+impl EnabledNamespaces {
+    pub async fn follow(self, client: Client) -> Infallible {
+        self.0.follow(watch_enabled(&client), |_| Some(())).count().await;
+        std::future::pending().await
+    }
+
+    /// A refusal still asks the API server, since the label may have been added a moment ago.
+    pub async fn check_open(
+        &self,
+        client: &Client,
+        name: &str,
+        own_namespace: &str,
+    ) -> Result<Result<(), ClosedNamespace>> {
+        if self.0.get(&Key::new("", name)).is_some() && !policy::is_exempt(name, own_namespace) {
+            return Ok(Ok(()));
+        }
+        check_open(client, name, own_namespace).await
+    }
+}
+
 pub async fn is_enabled(client: &Client, name: &str) -> Result<bool> {
     let namespace = fields::NAMESPACE.all::<Namespace>(client).get_metadata_opt(name).await?;
     let (key, value) = ENABLED_LABEL;

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 
 use super::{Approved, AuditRecord, Error, ErrorKind, Issuance, Requester, pod_record::RecordedPod};
 use crate::{
-    cluster::{namespaces, pod_certificate_requests::Spec, pods},
+    cluster::{pod_certificate_requests::Spec, pods},
     config::LifetimeOutOfRange,
     issuer::{Issuer, SubjectKey},
     pki::{self, CertificateSpec, Csr, PodRef, PublicKey, Usage},
@@ -105,7 +105,8 @@ impl Requester for KubeletRequest<'_> {
         if !is_object_name(&spec.pod_name) {
             return Err(PermanentRefusal::PodGone(reference).into());
         }
-        let decide = async {
+        // The pod can be large, so it is dropped before the next wait.
+        let (key, spec) = {
             let pod = pods::get(client, namespace, &spec.pod_name).await?;
             let pod =
                 pod.filter(|pod| pod.metadata.uid.as_ref() == Some(&spec.pod_uid) && !pod.has_finished());
@@ -114,14 +115,9 @@ impl Requester for KubeletRequest<'_> {
             let found = self.found.insert(RecordedPod::new(reference.clone(), &pod));
             found.note_in(record, &pod);
             record.is_repeat = found.record.current_failure().is_some();
-            let key = self.key()?;
-            Ok::<_, Error>((key, self.certificate(&pod, &reference, &issuance.rules())))
+            (self.key()?, self.certificate(&pod, &reference, &issuance.rules()))
         };
-        // Concurrently, since the kubelet first looks for the answer after half a second.
-        let (decided, open) =
-            tokio::join!(decide, namespaces::check_open(client, namespace, &issuance.own_namespace));
-        let (key, spec) = decided?;
-        match open? {
+        match issuance.check_open(namespace).await? {
             Err(closed @ ClosedNamespace::Exempt(_)) => return Err(PermanentRefusal::Exempt(closed).into()),
             open => open.map_err(Error::forbidden)?,
         }

@@ -35,13 +35,13 @@ use tracing::info;
 use self::throttle::{RateLimit, RetrySchedule};
 use crate::{
     ca::Stored,
-    cluster::{Retry, Retryable},
+    cluster::{self, Retry, Retryable, namespaces::EnabledNamespaces},
     issuer::{
         Issuer, LiveIssuer, SubjectKey,
         store::{self, CaStore},
     },
     pki::{Cert, CertificateSpec},
-    policy::Rules,
+    policy::{ClosedNamespace, Rules},
     wellknown::Installation,
 };
 
@@ -84,6 +84,7 @@ pub struct Issuance {
     issuer: LiveIssuer,
     rules: LiveRules,
     own_namespace: String,
+    enabled: EnabledNamespaces,
     store: AsyncMutex<CaStore>,
     in_flight: Semaphore,
     retries: Mutex<RetrySchedule>,
@@ -100,13 +101,20 @@ enum Overload {
 }
 
 impl Issuance {
-    pub fn new(client: Client, issuer: LiveIssuer, rules: LiveRules, installation: &Installation) -> Self {
+    pub fn new(
+        client: Client,
+        issuer: LiveIssuer,
+        rules: LiveRules,
+        enabled: EnabledNamespaces,
+        installation: &Installation,
+    ) -> Self {
         let limit = || Mutex::new(RateLimit::new(NOISY_RECORDS_PER_SECOND, Instant::now()));
         Self {
             store: CaStore::workload(&client, installation).into(),
             client,
             issuer,
             rules,
+            enabled,
             own_namespace: installation.namespace.clone(),
             in_flight: Semaphore::new(MAX_IN_FLIGHT),
             retries: Mutex::new(RetrySchedule::new(Instant::now())),
@@ -149,6 +157,10 @@ impl Issuance {
         let mut record = AuditRecord { credential: requester.credential(), ..AuditRecord::default() };
         let verdict = requester.authorize(self, &self.issuer(), &mut record).await;
         verdict.inspect_err(|error| record.finish(Err(error), false))
+    }
+
+    async fn check_open(&self, namespace: &str) -> cluster::Result<Result<(), ClosedNamespace>> {
+        self.enabled.check_open(&self.client, namespace, &self.own_namespace).await
     }
 
     /// A rotation waits for what the CA's Secret says was issued, so a longer certificate has to be noted there first.

@@ -11,7 +11,6 @@ use super::{
     pod_record::{RecordedPod, Superseded},
 };
 use crate::{
-    cluster::namespaces,
     config::duration,
     issuer::{Issuer, SubjectKey},
     pki::{self, CertificateSpec, Csr, PodRef},
@@ -86,12 +85,9 @@ impl Requester for PodRequest<'_> {
             self.found = Some((found, place));
             async move {
                 is_newest?;
-                let Issuance { client, own_namespace, .. } = issuance;
-                namespaces::check_open(client, &reference.namespace, own_namespace)
-                    .await?
-                    .map_err(Error::forbidden)?;
+                issuance.check_open(&reference.namespace).await?.map_err(Error::forbidden)?;
                 let approved = verdict?;
-                token.consume(client).await?;
+                token.consume(&issuance.client).await?;
                 Ok(approved)
             }
         };

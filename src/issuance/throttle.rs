@@ -5,8 +5,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// Callers come back at 50 a second, which an API server on two shared cores keeps up with.
-const RETRY_SPACING: Duration = Duration::from_millis(20);
+/// Callers come back at 80 a second, which an API server on two shared cores keeps up with.
+const RETRY_SPACING: Duration = Duration::from_micros(12_500);
 const LONGEST_RETRY: Duration = Duration::from_secs(59);
 
 /// Allows a steady number of things each second, and as many at once.
@@ -89,17 +89,17 @@ mod tests {
         let start = Instant::now();
         let mut schedule = RetrySchedule::new(start);
         let waits: Vec<_> = (0..5000).map(|_| schedule.next_wait(start).as_millis()).collect();
-        assert_eq!([waits[0], waits[99], waits[1999]], [20, 2000, 40_000]);
-        assert_eq!(waits[2949..2952], [59_000, 29_500, 29_520]);
-        assert_eq!(schedule.next_wait(start + Duration::from_secs(59)).as_millis(), 20);
+        assert_eq!([waits[0], waits[99], waits[1999]], [12, 1250, 25_000]);
+        assert_eq!(waits[4719..4722], [59_000, 29_500, 29_512]);
+        assert_eq!(schedule.next_wait(start + Duration::from_secs(59)).as_millis(), 12);
     }
 
     #[test]
     fn a_namespace_over_its_share_waits_in_a_line_of_its_own() {
         let (mut shares, now) = (NamespaceShares::default(), Instant::now());
         let mut ask = |namespace| shares.take(namespace, 2, now).err().map(|wait| wait.as_millis());
-        assert_eq!(["busy"; 4].map(&mut ask), [None, None, Some(20), Some(40)]);
-        assert_eq!(["shop"; 3].map(&mut ask), [None, None, Some(20)]);
+        assert_eq!(["busy"; 4].map(&mut ask), [None, None, Some(12), Some(25)]);
+        assert_eq!(["shop"; 3].map(&mut ask), [None, None, Some(12)]);
         shares.give_back("busy");
         assert_eq!(shares.take("busy", 2, now), Ok(()));
 

@@ -24,7 +24,10 @@ impl Roots {
                 published.push(root.clone());
             }
         }
-        Self { published, own, built_in: ca.built_in_roots(), issuers: ca.issuers(), fingerprint }
+        // Naming a built-in intermediate too saves checking its signature at each renewal.
+        let mut issuers = ca.issuers();
+        issuers.extend(ca.signer.issuing_cert().filter(|cert| !issuers.contains(cert)).cloned());
+        Self { published, own, built_in: ca.built_in_roots(), issuers, fingerprint }
     }
 
     /// The roots in the trust bundles and in `root.crt`.

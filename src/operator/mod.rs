@@ -27,6 +27,7 @@ use tracing::{info, warn};
 
 use self::{context::Context, leadership::Leadership, services::Services, sockets::Sockets, tasks::Tasks};
 use crate::{
+    cluster::namespaces::EnabledNamespaces,
     cluster::{Retry, Retryable},
     config::{Config, NamePolicy},
     controller::registration,
@@ -75,6 +76,7 @@ async fn serve_until(stop: impl Future<Output = ()>, context: &Context, sockets:
 
     tasks.spawn("memory", memory::release_regularly());
 
+    let enabled = EnabledNamespaces::default();
     let start = async {
         let injector = services::injector(context).await?;
         if context.flags.enable_webhooks_registration {
@@ -88,8 +90,10 @@ async fn serve_until(stop: impl Future<Output = ()>, context: &Context, sockets:
         let (workload, addresses) = trust::workload(context, &mut tasks).await?;
         let serving = trust::serving(context, &addresses, &mut tasks).await?;
         let apis = services::certificate_apis(context, &mut tasks).await?;
+        tasks.spawn("namespaces", enabled.clone().follow(context.client.clone()));
         let services = Services {
             context,
+            enabled: &enabled,
             addresses: &addresses,
             workload: &workload,
             apis: &apis,
@@ -113,8 +117,14 @@ async fn serve_until(stop: impl Future<Output = ()>, context: &Context, sockets:
 
     // An expired serving CA takes a leader to renew it, so the election must not wait for readiness.
     let mut leadership = Leadership::start(context, &mut tasks)?;
-    let services =
-        Services { context, addresses: &addresses, workload: &workload, apis: &apis, lifecycle: &lifecycle };
+    let services = Services {
+        context,
+        enabled: &enabled,
+        addresses: &addresses,
+        workload: &workload,
+        apis: &apis,
+        lifecycle: &lifecycle,
+    };
     services.kubelet_signer(leadership.is_leader.clone(), &mut tasks)?;
     let mut until_shutdown = Tasks::default();
     if let Some(registrar) = registrar.clone() {

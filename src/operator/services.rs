@@ -20,7 +20,10 @@ use super::{
 };
 use crate::{
     authority::{self, Authority},
-    cluster::{self, api::index::Index, certificate_apis::CertificateApis, signing_keys::SigningKeys},
+    cluster::{
+        self, api::index::Index, certificate_apis::CertificateApis, namespaces::EnabledNamespaces,
+        signing_keys::SigningKeys,
+    },
     config::Enrollment,
     controller::pod_certificates,
     https::{
@@ -86,6 +89,7 @@ pub struct Services<'a> {
     pub addresses: &'a Addresses,
     pub workload: &'a WorkloadCa,
     pub apis: &'a LiveApis,
+    pub enabled: &'a EnabledNamespaces,
     pub lifecycle: &'a Lifecycle,
 }
 
@@ -156,6 +160,6 @@ impl Services<'_> {
 
     pub fn issuance(&self, client: Client) -> Issuance {
         let (issuer, rules) = (self.workload.issuer.clone(), self.addresses.rules.subscribe());
-        Issuance::new(client, issuer, rules, &self.context.installation)
+        Issuance::new(client, issuer, rules, self.enabled.clone(), &self.context.installation)
     }
 }

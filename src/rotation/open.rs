@@ -93,7 +93,7 @@ impl Keeper {
         if is_stored || held.as_ref().is_ok_and(|held| held.warnings.is_empty()) {
             return held;
         }
-        // Release 6d79b97 did not store the admin's CA, so only its replicas can show that this one is in use.
+        // Release 0.1.0 did not store the admin's CA, so only its replicas can show that this one is in use.
         in_use.roots.extend(self.published().await?);
         if let Some(served) = self.served(&material.listed).await {
             in_use.roots.extend(served);

@@ -1,11 +1,12 @@
 //! Every certificate goes to a live pod, and says only what the pod may say.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::support::{
     assert_has,
     authority::{AUDIENCE, chain, client},
-    kube::{NAME, NAMESPACES, annotated, assert_refused, at, pod, with},
+    eventually,
+    kube::{NAME, NAMESPACES, annotated, assert_refused, at, await_refusal, pod, with},
     openssl::{self, CA, P256},
     site::Site,
     text, unbase64,
@@ -136,6 +137,33 @@ fn a_token_works_once_across_replicas_and_only_for_its_pod() {
 }
 
 #[test]
+fn a_first_certificate_takes_three_calls_and_a_renewal_two() {
+    let (site, _operator) = Site::start("config: {enrollment: serviceAccount}");
+    site.create(&at("shop", "pods"), &pod("web", "web.shop.svc")).unwrap();
+    let (ca, account) = (site.ca(), site.token("shop", "default", &[AUDIENCE], Some("web")));
+    let calls = || {
+        let [reviews, pods, namespaces] =
+            ["tokenreviews", "pods", "namespaces"].map(|it| format!("resource=\"{it}\""));
+        [
+            site.requests(&[&reviews]),
+            site.requests(&[&pods, "scope=\"resource\""]),
+            site.requests(&[&namespaces, "GET"]),
+        ]
+    };
+    let since =
+        |before: [u64; 3]| calls().into_iter().zip(before).map(|(now, then)| now - then).collect::<Vec<_>>();
+    // The watch of namespaces may still be starting, and a call is counted only after its answer.
+    eventually("the calls", || {
+        let before = calls();
+        let identity = ca.enroll(&account).unwrap();
+        let (first, before) = (since(before), calls());
+        ca.renew(&identity).unwrap();
+        let counted = [first, since(before)];
+        if counted == [[1, 2, 0], [0, 2, 0]] { Ok(()) } else { Err(format!("{counted:?}")) }
+    });
+}
+
+#[test]
 fn every_credential_stops_working_with_its_pod() {
     let (site, _operator) = Site::start("");
     let (ca, path) = (site.ca(), at("shop", "pods/web"));
@@ -168,6 +196,14 @@ fn every_credential_stops_working_with_its_pod() {
         .unwrap()
     };
     enable("disabled");
+    // Asking for a lifetime that is never allowed shows when the watch has caught up, and gets no certificate.
+    let lifetime = |value: Value| {
+        site.patch(&path, &json!({"metadata": {"annotations": {"autocert.step.sm/duration": value}}}))
+            .unwrap()
+    };
+    lifetime("999h".into());
+    await_refusal(&["is not enabled"], || ca.enroll(&account).map(|_| Value::Null));
+    lifetime(Value::Null);
     all_refused(403, "is not enabled");
     enable("enabled");
     ca.renew(&identity).unwrap();

@@ -216,7 +216,7 @@ fn a_team_cannot_keep_a_request_pending_until_the_kubelet_crashes() {
 
     // An outage is not the pod's fault, so its renewal waits.
     let (pod, _) = create(on_node(pod("innocent", "web.shop.svc")), "Running");
-    let rules = site.revoke("get", "namespaces");
+    let rules = site.revoke("get", "pods");
     let request = ask(&site, &pod, &json!({}));
     backdate(&site, &request);
     let failures = || {

@@ -81,7 +81,7 @@ impl<'a> Scanner<'a> {
     fn read_structure(&mut self, byte: u8) {
         match (byte, self.next) {
             (b'"', Next::Dropped) => self.string = Some(Sink::Nowhere),
-            (b'"', Next::Name) => self.string = Some(Sink::Name(Vec::new())),
+            (b'"', Next::Name) => self.string = Some(Sink::Name(Vec::with_capacity(32))),
             (b'"', Next::Kept(shape)) => {
                 self.output.push(byte);
                 self.string = Some(match shape.text {
@@ -126,7 +126,7 @@ impl<'a> Scanner<'a> {
         let other = || shape.find(ANY.as_bytes()).filter(|_| name.len() <= MAX_NAME && map.take_room());
         self.next = shape.find(name).or_else(other).map_or(Next::Dropped, |member| {
             map.separate(&mut self.output);
-            self.output.extend([b"\"", name, b"\""].concat());
+            self.output.extend(b"\"".iter().chain(name).chain(b"\""));
             Next::Kept(member)
         });
     }

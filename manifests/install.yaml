@@ -17,7 +17,7 @@ metadata:
   labels:
     app.kubernetes.io/name: "gatehouse"
     app.kubernetes.io/instance: "gatehouse"
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   # Not minAvailable, which would block node drains when there is one replica.
   maxUnavailable: 1
@@ -35,7 +35,7 @@ metadata:
   labels:
     app.kubernetes.io/name: "gatehouse"
     app.kubernetes.io/instance: "gatehouse"
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 ---
 apiVersion: v1
 kind: ConfigMap
@@ -45,7 +45,7 @@ metadata:
   labels:
     app.kubernetes.io/name: "gatehouse"
     app.kubernetes.io/instance: "gatehouse"
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 data:
   config.yaml: |
     csr:
@@ -72,7 +72,7 @@ metadata:
   labels:
     app.kubernetes.io/name: "gatehouse"
     app.kubernetes.io/instance: "gatehouse"
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 rules:
   # To know which namespaces are enabled.
   - apiGroups: [""]
@@ -208,7 +208,7 @@ metadata:
   labels:
     app.kubernetes.io/name: "gatehouse"
     app.kubernetes.io/instance: "gatehouse"
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 rules:
   # CSRs have no namespace, so a right to change or delete one would cover everybody's.
   - apiGroups: [certificates.k8s.io]
@@ -222,7 +222,7 @@ metadata:
   labels:
     app.kubernetes.io/name: "gatehouse"
     app.kubernetes.io/instance: "gatehouse"
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
@@ -240,7 +240,7 @@ metadata:
   labels:
     app.kubernetes.io/name: "gatehouse"
     app.kubernetes.io/instance: "gatehouse"
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
@@ -258,7 +258,7 @@ metadata:
   labels:
     app.kubernetes.io/name: "gatehouse"
     app.kubernetes.io/instance: "gatehouse"
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 rules:
   # To start leader election. RBAC can't limit a plain create by name.
   - apiGroups: [coordination.k8s.io]
@@ -296,7 +296,7 @@ metadata:
   labels:
     app.kubernetes.io/name: "gatehouse"
     app.kubernetes.io/instance: "gatehouse"
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: Role
@@ -314,7 +314,7 @@ metadata:
   labels:
     app.kubernetes.io/name: "gatehouse"
     app.kubernetes.io/instance: "gatehouse"
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   selector:
     app.kubernetes.io/name: "gatehouse"
@@ -338,7 +338,7 @@ metadata:
   labels:
     app.kubernetes.io/name: "gatehouse"
     app.kubernetes.io/instance: "gatehouse"
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   replicas: 2
   # A Service is routed a moment after its pods are ready, and `helm install --wait` should outlast that.
@@ -370,7 +370,7 @@ spec:
           type: RuntimeDefault
       containers:
         - name: operator
-          image: "localhost/gatehouse:0.1.0"
+          image: "localhost/gatehouse:0.2.0"
           imagePullPolicy: IfNotPresent
           args:
             - operator
@@ -455,7 +455,7 @@ metadata:
   labels:
     app.kubernetes.io/name: "gatehouse"
     app.kubernetes.io/instance: "gatehouse"
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -536,7 +536,7 @@ metadata:
   labels:
     app.kubernetes.io/name: "gatehouse"
     app.kubernetes.io/instance: "gatehouse"
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -610,7 +610,7 @@ metadata:
   labels:
     app.kubernetes.io/name: "gatehouse"
     app.kubernetes.io/instance: "gatehouse"
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -657,7 +657,7 @@ metadata:
   labels:
     app.kubernetes.io/name: "gatehouse"
     app.kubernetes.io/instance: "gatehouse"
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   policyName: gatehouse-webhooks
   validationActions: [Deny]
@@ -669,7 +669,7 @@ metadata:
   labels:
     app.kubernetes.io/name: "gatehouse"
     app.kubernetes.io/instance: "gatehouse"
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   policyName: "gatehouse"
   validationActions: [Deny]
@@ -681,7 +681,7 @@ metadata:
   labels:
     app.kubernetes.io/name: "gatehouse"
     app.kubernetes.io/instance: "gatehouse"
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   policyName: gatehouse-pods
   validationActions: [Deny]

@@ -51,18 +51,16 @@ fn a_stolen_ca_is_replaced_and_a_backup_is_restored() {
         space.run(&app(pod, "web.manual.svc"));
         openssl::verify(&space.first_chain(pod), roots).unwrap();
     };
-    let both = commands(include_str!("../../docs/tasks/backup.md"), "Backup and restore");
-    let [back_up, restore, ..] = both.lines().filter(|line| !line.is_empty()).collect::<Vec<_>>()[..] else {
-        panic!("the page has no commands to back up and restore");
-    };
+    let page = include_str!("../../docs/tasks/backup.md");
+    let [back_up, restore] = ["Backup and restore", "Restoring"].map(|heading| commands(page, heading));
     let first = cluster.bundle("manual");
-    type_in(back_up);
+    type_in(&back_up);
 
     type_in(&commands(include_str!("../../docs/reference/security.md"), "Replacing a stolen CA"));
     until("the stolen root to go", || !cluster.bundle("manual").contains(&first));
     cluster.await_rollout();
     issues_under(&cluster.bundle("manual"), "replaced");
 
-    type_in(restore);
+    type_in(&restore);
     issues_under(&first, "restored");
 }

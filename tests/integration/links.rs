@@ -58,7 +58,7 @@ fn broken_links(page: &Path) -> Vec<String> {
 #[test]
 fn every_link_and_anchor_leads_somewhere() {
     let mut all = pages(project("docs").as_ref());
-    all.extend(["README.md", "CONTRIBUTING.md"].map(|name| project(name).into()));
+    all.extend(["README.md", "CHANGELOG.md", "CONTRIBUTING.md"].map(|name| project(name).into()));
     let broken: Vec<_> =
         all.iter().map(|page| (page, broken_links(page))).filter(|(_, links)| !links.is_empty()).collect();
     assert!(broken.is_empty(), "{broken:#?}");

@@ -30,7 +30,7 @@ pub fn commands(page: &str, heading: &str) -> String {
 
 /// Prints standard error with standard output, as a terminal does.
 pub fn shell(kube: &Kube, commands: &str) -> Command {
-    let script = format!("exec 2>&1\ngatehouse() {{ \"$0\" \"$@\"; }}\n{commands}");
+    let script = format!("exec 2>&1\nPATH=$(dirname \"$0\"):$PATH\n{commands}");
     let mut shell = kube.aimed(tool("bash"));
     shell.args(["-eo", "pipefail", "-c", &script, env!("CARGO_BIN_EXE_gatehouse")]);
     shell

@@ -48,6 +48,11 @@ call_server() {
 
 server_log() { handshake_lines <"$LOGS/server.log"; }
 
+replace_root() {
+  say "That takes running pods, so here is only the plan."
+  once gatehouse ca rotate --within 10m --dry-run
+}
+
 show_kubelet_mode() {
   say "That takes a kubelet, and an API that this control plane doesn't serve. So the pod gets the agent, and is told why."
   shows 'gets the agent' kubectl -n mtls run lean --image=localhost/busybox:test --annotations=autocert.step.sm/name=lean.mtls.svc \

@@ -30,6 +30,19 @@ talk_over_mtls() {
 
 log_of() { kubectl -n mtls logs "$1" -c "$1" | handshake_lines; }
 
+replace_root() {
+  say "That server reads its files only once. These two pods read them for each connection, and make several a second."
+  once kubectl -n mtls delete pod server client --wait=false
+  once kubectl -n mtls apply -f hack/lib/demo/traffic.yaml
+  shows 'ok under' handshakes
+  once gatehouse ca rotate --within 10m --restart
+  shows 'ok under*ok under' handshakes
+  [[ $(handshakes) != *FAILED* ]] || die "a handshake has failed"
+  once kubectl -n mtls delete pods -l app=traffic --wait=false
+}
+
+handshakes() { kubectl -n mtls logs caller -c app | uniq -c; }
+
 show_kubelet_mode() {
   if [[ $KUBERNETES_VERSION == 1.3[0-3].* ]]; then
     say "That takes Kubernetes 1.34."

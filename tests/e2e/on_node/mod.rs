@@ -8,5 +8,6 @@ mod pod_certificates;
 mod recipes;
 mod slow;
 mod step_ca;
+mod tasks;
 mod upgrade;
 mod vault;

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display};
 
-/// At most `limit` characters of `text`, on one line.
+/// Returns at most `limit` characters of `text`, on one line.
 pub fn cut(text: &str, limit: usize) -> impl Display {
     fmt::from_fn(move |f| {
         let mut chars = text.chars().map(|c| if c.is_control() { ' ' } else { c });

@@ -22,7 +22,7 @@ pub struct Facts<'a> {
     pub offer: Offer,
     pub is_published: bool,
     pub unable_for: Option<Duration>,
-    /// For the goal of the root's stage. This is needed only if there is a deadline.
+    /// This is the evidence for the goal of the root's stage. This is needed only if there is a deadline.
     pub evidence: Evidence,
     /// Whether every certificate is under the intermediate that has replaced a withdrawn one.
     pub has_moved: bool,
@@ -45,7 +45,7 @@ pub enum Offer {
 /// One write to the Secret.
 pub struct Change {
     pub stored: Stored,
-    /// `None` if the signers and the roots stay as they are.
+    /// This is `None` if the signers and the roots stay as they are.
     pub step: Option<Step>,
 }
 

@@ -83,7 +83,7 @@ pub struct StepCaAccess {
     pub password_path: PathBuf,
 }
 
-/// Trusted, but signs nothing yet.
+/// A signer that is trusted, but signs nothing yet.
 #[derive(Clone, PartialEq)]
 pub struct Next {
     pub signer: CaSigner,
@@ -242,7 +242,7 @@ impl CaSigner {
         }
     }
 
-    /// `None` if its key is not here.
+    /// Returns `None` if its key is not here.
     pub fn local(&self) -> Result<Option<SigningCa>, Error> {
         let (key, chain) = match self {
             Self::BuiltIn { intermediate, .. } => {
@@ -265,7 +265,7 @@ impl CaSigner {
     }
 }
 
-/// Derived, so that replicas agree on it and nothing more needs a backup.
+/// The key is derived, so that replicas agree on it and nothing more needs a backup.
 fn token_key(key: &PrivateKey) -> Vec<u8> {
     key.derive("gatehouse one-time tokens").as_ref().to_vec()
 }

@@ -33,7 +33,7 @@ pub type Data = BTreeMap<String, Vec<u8>>;
 #[derive(Clone, PartialEq)]
 pub struct Stored {
     pub ca: Ca,
-    /// `None` for the serving CA, and after an earlier release has written the Secret.
+    /// This is `None` for the serving CA, and after an earlier release has written the Secret.
     pub wanted: Option<Wanted>,
     /// Whatever was issued for longer than `wanted` allows will have expired by then.
     pub issued_until: Option<Timestamp>,

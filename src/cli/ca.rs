@@ -20,7 +20,7 @@ use crate::{
 };
 
 const MAX_CHAIN: usize = 1 << 20;
-/// More than any real chain has. They have to fit into an annotation.
+/// No real chain has this many. They have to fit into an annotation.
 const MAX_CERTS: usize = 32;
 
 #[derive(clap::Subcommand)]

@@ -186,7 +186,7 @@ fn mutate(
     Ok(Ok(decision.warnings().into_iter().chain(misplaced).collect()))
 }
 
-/// `None` for an object with no pod template that we can find.
+/// Returns `None` for an object with no pod template that we can find.
 fn pod_template(object: &Value) -> Result<Option<PodTemplate>> {
     const KINDS: [&str; 8] = [
         "Pod",

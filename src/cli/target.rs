@@ -14,7 +14,7 @@ use crate::{
     wellknown::Installation,
 };
 
-/// Longer than a webhook may take, so that a dry run shows the webhook's failure and not ours.
+/// This is longer than a webhook may take, so that a dry run shows the webhook's failure and not ours.
 const DEADLINE: Duration = Duration::from_secs(15);
 
 #[derive(clap::Args)]

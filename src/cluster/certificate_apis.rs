@@ -21,7 +21,8 @@ const GROUP: &str = "certificates.k8s.io";
 /// The kinds that the cluster serves.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct CertificateApis {
-    /// At the oldest version that is served. That shows every request whole, while `v1` hides a bare public key.
+    /// Requests are read at the oldest version that is served. That shows every request whole, while `v1` hides a bare
+    /// public key.
     pub requests: Option<ApiResource>,
     /// Each version at which those are served, the newest first.
     pub request_versions: Vec<String>,

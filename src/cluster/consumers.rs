@@ -21,7 +21,7 @@ use crate::{
 #[derive(Clone)]
 pub struct Consumers {
     client: Client,
-    /// `None` if there are no Secrets for Services.
+    /// This is `None` if there are no Secrets for Services.
     longest_secret: Option<Duration>,
     ca_bundles: bool,
 }
@@ -53,11 +53,11 @@ impl Consumers {
         Ok(behind)
     }
 
-    /// Of the renewed Secrets, the one whose certificate from `ca` expires last.
+    /// Finds the renewed Secret whose certificate from `ca` expires last.
     pub async fn lasting_secret(&self, ca: &Ca) -> Result<Option<LastingSecret>> {
         let Some(longest) = self.longest_secret else { return Ok(None) };
         let (enabled, now) = (namespaces::enabled(&self.client).await?, Timestamp::now());
-        // Small pages, because a chain can be large.
+        // The pages are small, because a chain can be large.
         let mut secrets = pin!(secrets::renewed::<Secret>(fields::SECRET_CHAIN.all(&self.client), 10));
         let mut latest: Option<LastingSecret> = None;
         while let Some(secret) = secrets.try_next().await? {

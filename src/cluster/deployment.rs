@@ -16,7 +16,8 @@ pub async fn uid(client: &Client, Installation { namespace, name }: &Installatio
     Ok(Api::<Deployment>::namespaced(client.clone(), namespace).get_metadata(name).await?.metadata.uid)
 }
 
-/// `None` outside a Deployment. A rollback reuses the old ReplicaSet, but gives it the Deployment's newest revision.
+/// Returns `None` outside a Deployment. A rollback reuses the old ReplicaSet, but gives it the Deployment's newest
+/// revision.
 pub async fn rollout(client: &Client, namespace: &str, pod: Option<&str>) -> Result<Option<Rollout>> {
     let Some(pod) = pod else { return Ok(None) };
     let pod = Api::<Pod>::namespaced(client.clone(), namespace).get_metadata(pod).await?;

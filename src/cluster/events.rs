@@ -65,7 +65,7 @@ impl Events {
         self.about_core("Pod", &pod.namespace, &pod.name, &pod.uid)
     }
 
-    /// For a kind of the core API group.
+    /// Returns the Events about an object of the core API group.
     pub fn about_core(&self, kind: &str, namespace: &str, name: &str, uid: &str) -> Self {
         self.about(ObjectReference {
             api_version: Some("v1".into()),

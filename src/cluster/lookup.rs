@@ -15,7 +15,7 @@ use super::{
 };
 use crate::config::GroupResource;
 
-/// Up to `limit` objects, metadata only. A kind that is not installed has none.
+/// Returns the metadata of up to `limit` objects. A kind that is not installed has none.
 pub async fn first(
     client: &Client,
     kind: &GroupResource,

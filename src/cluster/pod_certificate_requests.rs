@@ -32,12 +32,12 @@ pub struct Spec {
     pub service_account_name: String,
     pub node_name: String,
     pub max_expiration_seconds: Option<u64>,
-    /// Up to 1.36.
+    /// Kubernetes has this field up to 1.36.
     pub pkix_public_key: Option<ByteString>,
-    /// From 1.36, where it is empty if the kubelet is older.
+    /// Kubernetes has this field from 1.36, and leaves it empty if the kubelet is older.
     #[serde(rename = "stubPKCS10Request")]
     pub stub_pkcs10_request: Option<ByteString>,
-    /// From 1.35.
+    /// Kubernetes has this field from 1.35.
     pub unverified_user_annotations: Option<BTreeMap<String, String>>,
     #[serde(skip, default = "Instant::now")]
     pub received_at: Instant,
@@ -47,7 +47,7 @@ pub struct Spec {
 #[serde(default, rename_all = "camelCase")]
 pub struct Status {
     conditions: Option<Vec<Condition>>,
-    /// Only written, since a busy cluster keeps thousands of answered requests.
+    /// This is written but never read, since a busy cluster keeps thousands of answered requests.
     #[serde(flatten, skip_deserializing)]
     certificate: Option<Certificate>,
 }
@@ -90,7 +90,7 @@ impl Status {
         Self { conditions: Some(vec![condition]), certificate: None }
     }
 
-    /// `None` while the request is pending.
+    /// Returns `None` while the request is pending.
     pub fn verdict(&self) -> Option<&Condition> {
         self.conditions
             .iter()

@@ -16,7 +16,7 @@ const API_SERVER: &str = "kubernetes";
 
 #[derive(Clone, PartialEq, Eq)]
 pub struct ClusterAddresses {
-    /// Empty if the operator has no Service.
+    /// This is empty if the operator has no Service.
     pub own: Vec<IpAddr>,
     /// Its Service address, and the addresses behind it.
     pub api_server: Vec<IpAddr>,

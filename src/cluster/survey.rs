@@ -29,7 +29,7 @@ use crate::{
     },
 };
 
-/// Smaller than usual, because a pod can have many volumes.
+/// The pages are smaller than usual, because a pod can have many volumes.
 const PAGE_SIZE: u32 = 25;
 
 #[derive(Clone)]

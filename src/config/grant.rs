@@ -17,7 +17,7 @@ pub enum Grant {
     UriPrefix(String),
     Network(IpNet),
     Attribute(Attribute),
-    /// Any of the above with `{namespace}` in it.
+    /// This is any of the above with `{namespace}` in it.
     Template(String),
 }
 

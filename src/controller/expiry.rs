@@ -118,7 +118,7 @@ fn track(kind: &str, object: ObjectMeta) -> Option<Rc<Tracked>> {
     counts.then(|| tracked.into())
 }
 
-/// Also returns up to `limit` certificates for which an Event has become due.
+/// Reviews the certificates, and returns up to `limit` for which an Event has become due.
 fn review(
     indexes: &[Index<Rc<Tracked>>],
     trusted: Option<&Trusted>,

@@ -28,7 +28,7 @@ use crate::{
     wellknown::{TOKEN_EXPIRY_ANNOTATION, TOKEN_ID_LABEL, TOKEN_LABEL},
 };
 
-/// Enough to clear thousands in seconds, and few enough to leave the API server to others.
+/// This is enough to clear thousands in seconds, and still leaves the API server to others.
 const CONCURRENCY: usize = 16;
 /// A pod that a quota or another webhook refuses leaves its token behind, and its controller tries again and again. The
 /// API server gives up on creating a pod after 34 s, however slow the later webhooks are.

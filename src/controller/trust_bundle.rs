@@ -52,7 +52,7 @@ use crate::{
     },
 };
 
-/// Twice what the Services' Secrets get, because a rotation waits for the bundles and not for the Secrets.
+/// This is twice what the Services' Secrets get, because a rotation waits for the bundles and not for the Secrets.
 const CONCURRENCY: usize = 16;
 const COUNT_INTERVAL: Duration = Duration::from_secs(2);
 
@@ -258,7 +258,7 @@ impl Publisher {
         Bundle(entries.into_iter().chain(confirm).map(|(key, text)| (key.into(), text)).collect())
     }
 
-    /// All that should exist, the operator's own first.
+    /// Returns every bundle that should exist, the operator's own first.
     fn bundles(&self) -> Vec<Key> {
         let enabled = self.enabled.keys().into_iter().filter(|it| *it.name != self.own_namespace);
         [key(&self.own_namespace)].into_iter().chain(enabled.map(|it| key(&it.name))).collect()

@@ -26,7 +26,7 @@ pub struct Editor<'a> {
     hierarchy: Hierarchy<'a>,
     /// The namespace of objects that have none.
     namespace: &'a str,
-    /// `None` for one that is removed.
+    /// An entry is `None` for one that is removed.
     objects: Vec<Option<Value>>,
     /// The place of the Secret that stands for each converted leaf.
     secrets: BTreeMap<Id, usize>,
@@ -261,7 +261,7 @@ impl Editor<'_> {
             .any(|it| self.options.include.iter().any(|name| is_named(it, name)))
     }
 
-    /// For a leaf, that is itself.
+    /// A leaf counts as its own leaf.
     fn leaves_of(&self, ca: &Certificate) -> impl Iterator<Item = &Certificate> {
         let is_below = move |leaf: &&Certificate| {
             !leaf.spec.is_ca && self.hierarchy.lineage(leaf).any(|it| it.id == ca.id)

@@ -32,7 +32,7 @@ pub enum Source {
     SelfSigned,
     /// The name of the CA's Secret.
     Ca(String),
-    /// Such as ACME or Vault.
+    /// Any other issuer, such as ACME or Vault.
     Other,
 }
 
@@ -126,7 +126,7 @@ impl Certificate {
         }
     }
 
-    /// `None` for an issuer of another project.
+    /// Returns `None` for an issuer of another project.
     pub fn issuer(&self) -> Option<Id> {
         let IssuerRef { name, kind, group } = &self.spec.issuer_ref;
         let namespace = if kind == "ClusterIssuer" { "" } else { &self.id.namespace };

@@ -15,7 +15,7 @@ const FRIENDLY_NAME: &[u64] = &[1, 2, 840, 113_549, 1, 9, 20];
 const TRUSTED_KEY_USAGE: &[u64] = &[2, 16, 840, 1, 113_894, 746_875, 1, 1];
 const ANY_USAGE: &[u64] = &[2, 5, 29, 37, 0];
 const SHA256: &[u64] = &[2, 16, 840, 1, 101, 3, 4, 2, 1];
-/// Java's default.
+/// This is Java's default.
 const ITERATIONS: i32 = 10_000;
 
 /// Roots are public, so the password only authenticates them. Returns `None` if the format can't hold the password.

@@ -96,7 +96,7 @@ impl Client {
         Self::with(builder(UnderRoots::new(roots, false))?, identity)
     }
 
-    /// Also accepts a server whose own certificate is one of `roots`.
+    /// Builds a client that also accepts a server whose own certificate is one of `roots`.
     pub fn pinning(roots: &[Cert], identity: Option<(&[Cert], &PrivateKey)>) -> Result<Self, Error> {
         Self::with(builder(UnderRoots::new(roots, true))?, identity)
     }

@@ -22,7 +22,7 @@ use tokio::{
 use super::budget::Budget;
 use crate::pki::Cert;
 
-/// Room for the headers and body of nearly every request.
+/// This leaves room for the headers and body of nearly every request.
 pub const ALLOWANCE: usize = 16 << 10;
 /// How long a client may stall while others wait. A normal one needs only a few round trips.
 pub const GRACE: Duration = Duration::from_millis(500);

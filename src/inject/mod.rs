@@ -39,7 +39,7 @@ pub struct Injector {
     bootstrapper: Template,
     renewer: Template,
     volume: Volume,
-    /// Both volumes as JSON, under the names that they have in nearly every pod.
+    /// These are both volumes as JSON, under the names that they have in nearly every pod.
     usual_volumes: [Box<RawValue>; 2],
     pull_secrets: Vec<LocalObjectReference>,
     cluster_domain: String,

@@ -32,7 +32,7 @@ use crate::{
     workload::pod::Pod,
 };
 
-/// For each replica, on credentials that turn out to be bad.
+/// Each replica makes at most this many calls for credentials that turn out to be bad.
 const WASTED_CALLS_PER_SECOND: u16 = 20;
 /// The most that it takes to find out that a credential is bad.
 const CALLS_PER_CREDENTIAL: u16 = 4;
@@ -205,7 +205,7 @@ impl Authenticator {
         Ok(Place(self.shares.clone(), namespace.into()))
     }
 
-    /// Also returns whether the credential's signature is known to be good.
+    /// The result also says whether the credential's signature is known to be good.
     fn check_offline<'a>(
         &self,
         credential: Credential<'a>,

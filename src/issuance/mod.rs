@@ -47,7 +47,7 @@ use crate::{
 
 /// Requests that are worked on at once. More would only queue at the API server, and time out there.
 const MAX_IN_FLIGHT: usize = 64;
-/// Less than the agent waits, so that it hears the cause.
+/// This is less than the agent waits, so that it hears the cause.
 const DEADLINE: Duration = Duration::from_secs(8);
 /// A flood of bad credentials must not push the real records out of the log.
 const NOISY_RECORDS_PER_SECOND: u16 = 10;

@@ -25,7 +25,7 @@ pub struct PodRequest<'a> {
     pub authenticator: &'a Authenticator,
     pub credential: Credential<'a>,
     pub source: Option<IpAddr>,
-    /// PEM. Without one, the key of the presented certificate is kept.
+    /// The CSR is in PEM. Without one, the key of the presented certificate is kept.
     pub csr: Option<&'a str>,
     /// Each is empty, RFC 3339, or a duration from now.
     pub not_before: &'a str,

@@ -20,7 +20,7 @@ pub struct Workloads {
     pub apis: LiveApis,
 }
 
-/// `None` if the webhooks are registered by hand.
+/// This is `None` if the webhooks are registered by hand.
 pub struct ApiServer(pub Option<Rc<Registrar>>);
 
 impl Audience for Workloads {

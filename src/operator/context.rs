@@ -20,7 +20,7 @@ pub struct Context {
     pub installation: Installation,
     /// This replica's name in the Lease and in Events.
     pub instance: String,
-    /// For the reconcilers. Admission and the authority have their own, so none waits for another.
+    /// The reconcilers use this client. Admission and the authority have their own, so none waits for another.
     pub client: Client,
     pub events: Events,
     pub cluster: kube::Config,

@@ -10,7 +10,7 @@ use super::{Context, Tasks};
 use crate::cluster::{self, lease::Election};
 
 const CALL_DEADLINE: Duration = Duration::from_secs(3);
-/// Far longer than any reconciler keeps the main thread busy.
+/// This is far longer than any reconciler keeps the main thread busy.
 const HANG: Duration = Duration::from_mins(1);
 
 pub struct Leadership {

@@ -80,7 +80,7 @@ async fn serve_until(stop: impl Future<Output = ()>, context: &Context, sockets:
     let start = async {
         let injector = services::injector(context).await?;
         if context.flags.enable_webhooks_registration {
-            // Before the CAs, where another installation's trust bundles would look like a lost CA.
+            // This comes before the CAs, where another installation's trust bundles would look like a lost CA.
             retry_until_ok(context, async || {
                 registration::read_own(&context.client, &context.installation).await
             })

@@ -24,7 +24,7 @@ use crate::{
     recent::Recent,
 };
 
-/// `None` if the webhooks are registered by hand.
+/// Returns `None` if the webhooks are registered by hand.
 pub fn registrar(context: &Context, serving: &ServingCa) -> Option<Rc<Registrar>> {
     let Context { flags, config, client, events, installation, .. } = context;
     let registrar = Registrar {

@@ -40,7 +40,7 @@ use crate::{
     webhook::{self, Webhooks},
 };
 
-/// For one call on behalf of a review or an enrollment, each of which has under 10 s in all.
+/// This limits one call on behalf of a review or an enrollment, each of which has under 10 s in all.
 const CALL_DEADLINE: Duration = Duration::from_secs(5);
 const WEBHOOK_CONNECTIONS: usize = 192;
 const AUTHORITY_CONNECTIONS: usize = 288;

@@ -20,7 +20,7 @@ impl Tasks {
         self.spawn_fallible(name, async { match job.await {} });
     }
 
-    /// For a job that returns only to say why it has failed.
+    /// Spawns a job that returns only to say why it has failed.
     pub fn spawn_fallible(&mut self, name: &'static str, job: impl Future<Output = Error> + 'static) {
         let task = self.running.spawn_local(job.instrument(info_span!(parent: None, "task", task = name)));
         self.names.insert(task.id(), name);

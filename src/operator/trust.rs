@@ -32,7 +32,7 @@ pub struct WorkloadCa {
 
 /// What the API server trusts for the webhooks' listener.
 pub struct ServingCa {
-    /// `None` if the user supplies the listener's certificate.
+    /// This is `None` if the user supplies the listener's certificate.
     pub kept: Option<(Rc<Keeper>, LiveIssuer)>,
     pub roots: watch::Receiver<Vec<Cert>>,
     pub tls: Arc<ServerTls>,

@@ -6,7 +6,7 @@ use super::{BadCa, Cert, Error, Flaw};
 
 const BEGIN: &str = "-----BEGIN ";
 const END: &str = "-----END ";
-/// `serverAuth`, `clientAuth` and `anyExtendedKeyUsage`.
+/// These are `serverAuth`, `clientAuth` and `anyExtendedKeyUsage`.
 const TLS_PURPOSES: [&[u64]; 3] =
     [&[1, 3, 6, 1, 5, 5, 7, 3, 1], &[1, 3, 6, 1, 5, 5, 7, 3, 2], &[2, 5, 29, 37, 0]];
 
@@ -51,7 +51,7 @@ impl CertFile {
         }
     }
 
-    /// For where nothing can be done with a part.
+    /// Returns every certificate or an error, for callers that have no use for some of them.
     pub fn whole(self) -> Result<Vec<Cert>, Error> {
         match (self.is_damaged, self.distrusted.first()) {
             (true, _) => Err(Error::MalformedPem),

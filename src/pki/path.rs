@@ -11,7 +11,8 @@ use super::{Cert, Finding, Flaw, MAX_INTERMEDIATES, PrivateKey, flaw::flaws};
 
 /// A path that lasts this long cuts no certificate short, so something else may decide for it.
 const LONG_ENOUGH: Duration = Duration::from_hours(180 * 24);
-/// Far more than real hierarchies take. CAs that all cross-sign each other have too many paths, and the short ones come first.
+/// This is far more than real hierarchies take. CAs that all cross-sign each other have too many paths, and the short
+/// ones come first.
 const MAX_STEPS: usize = 200;
 
 /// What pods rely on already. A flaw in one of these is a warning, since a refusal would help nobody.
@@ -23,7 +24,7 @@ pub struct InUse {
 
 #[derive(Debug, PartialEq)]
 pub struct Path {
-    /// From the certificate for the key up to the root, which may be one and the same.
+    /// These go from the certificate for the key up to the root, which may be one and the same.
     pub certs: Vec<Cert>,
     pub refusal: Option<Finding>,
     pub warnings: Vec<Finding>,
@@ -77,7 +78,8 @@ impl Path {
         Self { certs, refusal, warnings, is_complete }
     }
 
-    /// Less is better. A path through a cross-signed root serves the clients of both roots, so it wins while it lasts.
+    /// A lower rank is better. A path through a cross-signed root serves the clients of both roots, so it wins while it
+    /// lasts.
     fn rank(&self, listed: &[Cert], in_use: &InUse, now: Timestamp) -> impl Ord + use<> {
         let mut ends: Vec<_> = self.certs.iter().map(|cert| cert.not_after).collect();
         ends.sort();

@@ -41,7 +41,7 @@ pub(super) fn check(x509: &X509Certificate<'_>) -> Result<(), BadSignature> {
     }
     let oid = x509.signature_algorithm.algorithm.to_id_string();
     Err(BadSignature::Algorithm(match oid.as_str() {
-        // RSA and ECDSA with SHA-256, SHA-384 and SHA-512, and Ed25519.
+        // These are RSA and ECDSA with SHA-256, SHA-384 and SHA-512, and Ed25519.
         "1.2.840.113549.1.1.11"
         | "1.2.840.113549.1.1.12"
         | "1.2.840.113549.1.1.13"

@@ -15,7 +15,7 @@ pub struct CertificateSpec {
 }
 
 impl CertificateSpec {
-    /// For both server and client use, and for no pod.
+    /// Returns a spec that allows both server and client use, and names no pod.
     pub fn new(subject: Subject, lifetime: Duration) -> Self {
         Self { subject, attributes: Vec::new(), lifetime, usage: Usage::Both, pod: None }
     }

@@ -37,7 +37,7 @@ pub trait Audience {
 
     async fn lasting_secret(&self, ca: &Ca) -> cluster::Result<Option<LastingSecret>>;
 
-    /// `None` if no pod or Secret has a certificate from this CA.
+    /// Returns `None` if no pod or Secret has a certificate from this CA.
     fn survey(&self) -> Option<&Survey>;
 }
 

@@ -21,7 +21,7 @@ use crate::{
 enum Fault {
     ChangeSource,
     ChangeLifetimes,
-    /// With `helm rollback`, which keeps the old replicas that are still running.
+    /// The admin runs `helm rollback`, which keeps the old replicas that are still running.
     RollBack,
     /// An earlier release writes the Secret, and drops the entries that it does not know.
     RollBackRelease,

@@ -45,7 +45,7 @@ pub struct Values {
 
 pub struct Replica {
     pub values: Rc<Values>,
-    /// `None` while it is not running.
+    /// This is `None` while it is not running.
     pub view: Option<Rc<Stored>>,
     /// When its watch brings the last write.
     pub catches_up_at: Option<Timestamp>,

@@ -19,7 +19,7 @@ type TroubledLabels = [(&'static str, String); 3];
 /// Certificates in further namespaces are counted together, under no namespace.
 const MAX_TROUBLED_NAMESPACES: usize = 200;
 
-/// Up to the webhooks' timeout. The chart alerts on the bound of one second.
+/// The buckets go up to the webhooks' timeout. The chart alerts on the bound of one second.
 const SECONDS: [f64; 11] = [0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0];
 
 /// Declares each metric once, with its name, type and help text.

@@ -33,7 +33,7 @@ pub enum BadServiceAccountToken {
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Signature {
-    /// With the pod that it is bound to.
+    /// The token is valid, and is bound to this pod.
     Verified(PodRef),
     /// It may be forged, or of a key that the API server got after we last looked.
     UnknownKey,

@@ -35,7 +35,7 @@ pub const BODY_CLASSES: [SizeClass; 3] = [
 ];
 /// The API server takes no larger object, and what is read from one is a few times its size.
 const MAX_OBJECT: usize = 3 << 20;
-/// Inside the hooks' timeout of 10 s, so that the user gets our cause and not a bare timeout.
+/// This is within the hooks' timeout of 10 s, so that the user gets our cause and not a bare timeout.
 const DEADLINE: Duration = Duration::from_secs(8);
 
 #[derive(Deserialize)]
@@ -120,7 +120,7 @@ impl Request<'_> {
         decode("object", self.object, |text| read_metadata(text, keys))
     }
 
-    /// On a DELETE, this is the only one.
+    /// A DELETE has only the old object's metadata.
     pub fn old_metadata(&self, keys: &[&str]) -> Result<ObjectMeta, Denial> {
         decode("oldObject", self.old_object, |text| read_metadata(text, keys))
     }

@@ -17,7 +17,7 @@ use crate::{
     },
 };
 
-/// Never denies, not even an object that it can't read.
+/// This never denies, not even an object that it can't read.
 pub async fn admit(webhooks: &Webhooks, request: &Request<'_>) -> Verdict {
     if request.is_for("Service") {
         return Ok(Allowed { patch: None, warnings: services::warnings(webhooks, request).await });
@@ -40,7 +40,7 @@ pub async fn admit(webhooks: &Webhooks, request: &Request<'_>) -> Verdict {
     Ok(Allowed { patch: None, warnings })
 }
 
-/// Not async, so that only one template is in memory at a time.
+/// This is not async, so that only one template is in memory at a time.
 fn check(webhooks: &Webhooks, request: &Request<'_>) -> Option<(Vec<String>, bool)> {
     let PodTemplate { pod, misplaced, .. } = if request.is_for("Pod") {
         request.object::<Pod>().ok()?.into()

@@ -42,10 +42,10 @@ pub struct Issued {
     /// The serial number of the certificate that was presented for it, if the key was kept.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub renewed_from: Option<String>,
-    /// On a Secret, when it first had this issuer and these roots.
+    /// On a Secret, this is when it first had this issuer and these roots.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub written_at: Option<Timestamp>,
-    /// On a Secret, a checksum of the roots that were written with it.
+    /// On a Secret, this is a checksum of the roots that were written with it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub bundle: Option<String>,
 }

@@ -209,7 +209,7 @@ fn cas_that_all_sign_each_other_get_an_answer() {
 /// Each of the first four signs the next. The last two are unrelated, but have the names of others.
 static ENTITIES: LazyLock<[Entity; 6]> = LazyLock::new(|| ["A", "B", "C", "D", "A", "C"].map(Entity::new));
 
-/// Any of these entities signs any other, for any time.
+/// Generates certificates in which any of these entities signs any other, for any time.
 fn certificates(among: std::ops::Range<usize>) -> impl Strategy<Value = Vec<Cert>> {
     let days = prop::sample::select(vec![(-9, -1), (2, 900), (-9, 30), (-9, 400), YEARS]);
     vec((among.clone(), among, days), 0..6).prop_map(|all| {

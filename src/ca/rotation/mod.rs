@@ -23,7 +23,7 @@ use crate::{
 
 /// Past this share of the signer's lifetime, the switch no longer waits for everyone to have the new root.
 const FORCED_SWITCH_AGE: f64 = 0.95;
-/// Several times what a node drain takes.
+/// This is several times what a node drain takes.
 const LONGEST_OUTAGE: Duration = Duration::from_mins(30);
 const MAX_FORMER_ISSUERS: usize = 16;
 
@@ -202,7 +202,7 @@ impl Schedule {
         }
     }
 
-    /// `None` when the step does not apply to the stage.
+    /// Returns `None` when the step does not apply to the stage.
     pub fn take(&self, step: Step, ca: &Ca, now: Timestamp) -> Result<Option<Ca>, pki::Error> {
         let mut after = ca.clone();
         match (step, &ca.signer, &mut after.next) {

@@ -25,7 +25,7 @@ pub async fn apply(
         Api::<DynamicObject>::namespaced_with(client.clone(), namespace, &resource)
     };
     let deployments = api("apps", "Deployment");
-    // `None` if the Deployment is as it should be.
+    // This returns `None` if the Deployment is as it should be.
     let edited = async |name: &str| -> Result<Option<DynamicObject>> {
         let before = serde_json::to_value(deployments.get(name).await.map_err(cluster::Error::from)?)?;
         let mut after = before.clone();

@@ -71,7 +71,7 @@ fn transport(config: &kube::Config, deadline: Duration) -> kube::Result<Client> 
     tcp.set_tcp_user_timeout(Some(UNDELIVERED));
     let mut connector = TimeoutConnector::new(config.rustls_https_connector_with_connector(tcp)?);
     connector.set_connect_timeout(Some(deadline));
-    // For a body that stalls. A quiet watch lasts up to 290 s, so this can't be less.
+    // This catches a body that stalls. A quiet watch lasts up to 290 s, so this can't be less.
     connector.set_read_timeout(Some(Duration::from_secs(310)));
     connector.set_reset_reader_on_write(true);
     let service = ServiceBuilder::new()

@@ -19,13 +19,13 @@ use crate::{
 
 const LABELS: &str = "metadata.labels";
 const ANNOTATIONS: &str = "metadata.annotations";
-/// Room for an annotation that holds a name, and spaces around it.
+/// This leaves room for an annotation that holds a name, and spaces around it.
 const NAME: usize = 1 << 10;
 /// The API server's own limit is lower. Only for objects that are read one at a time.
 const WHOLE: usize = 8 << 20;
-/// For a chain or a CSR in base64, with the most SANs that a certificate may have.
+/// This fits a chain or a CSR in base64, with the most SANs that a certificate may have.
 const PEM: usize = csr::MAX_REQUEST / 3 * 4;
-/// For the base64 of a public key, or of a CSR with no names. RSA-8192 takes under 3 KiB.
+/// This fits the base64 of a public key, or of a CSR with no names. RSA-8192 takes under 3 KiB.
 const PUBLIC_KEY: usize = 4 << 10;
 /// Real objects have a few conditions, owners or limits.
 const FEW: usize = 16;

@@ -29,7 +29,7 @@ where
     with_failures(api, chosen).filter_map(ready)
 }
 
-/// Like [`objects`], with a `None` for each error.
+/// Works like [`objects`], and yields a `None` for each error.
 pub fn with_failures<K>(api: Api<K>, chosen: Config) -> impl Stream<Item = Option<Event<K>>>
 where
     K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,

@@ -29,7 +29,7 @@ use crate::{
 const DELIVERED: &str = "Delivered";
 
 impl Pass<'_> {
-    /// For a CSR that got its certificate in an earlier pass, or from another signer.
+    /// Delivers a CSR that got its certificate in an earlier pass, or from another signer.
     pub(super) async fn deliver_issued(
         &mut self,
         mut request: OwnedCsr<'_>,

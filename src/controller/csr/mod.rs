@@ -38,7 +38,7 @@ use crate::{
 const CONCURRENCY: usize = 8;
 /// Even through its shape, a CSR can be large.
 const PAGE_SIZE: u32 = 25;
-/// As JSON. A larger CSR is read again when its turn comes.
+/// The size is measured as JSON. A larger CSR is read again when its turn comes.
 const MAX_CACHED: usize = 12 << 10;
 
 pub struct Reconciler {

@@ -37,7 +37,7 @@ pub(super) const RECHECK_INTERVAL: Duration = Duration::from_secs(30);
 
 pub struct Pass<'a> {
     pub(super) reconciler: &'a Reconciler,
-    /// As of our last write.
+    /// This is the CSR as of our last write.
     pub(super) csr: CertificateSigningRequest,
     pub(super) events: Events,
 }

@@ -27,7 +27,7 @@ const REUSE: Duration = Duration::from_secs(15);
 /// A team can also write any number of Secrets and roots. Past this many of either, its own are not waited for.
 const MAX_PER_NAMESPACE: usize = 2000;
 
-/// With the time when it had been read.
+/// A list is kept with the time at which it was read.
 type List = Rc<OnceCell<(Instant, Vec<Dependent>)>>;
 
 pub struct Dependents {

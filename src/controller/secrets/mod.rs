@@ -182,7 +182,8 @@ impl Reconciler {
             };
             events = about(service.metadata.uid.as_deref());
             let wanted = service.metadata.annotation(annotations::SECRET);
-            // One at a time, so that other namespaces get their turn. The watch brings the Service back for the next.
+            // They are removed one at a time, so that other namespaces get their turn. The watch brings the Service
+            // back for the next.
             if let Some(left) = owned.iter().find(|secret| Some(&*secret.name) != wanted) {
                 self.release(left, &key.name, &events).await?;
             }

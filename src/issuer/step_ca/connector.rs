@@ -75,7 +75,7 @@ impl StepCa {
         }
     }
 
-    /// `None` if the provisioner and its key have not changed.
+    /// Returns `None` if the provisioner and its key have not changed.
     async fn find_provisioner(&self, access: &StepCaAccess) -> Result<Option<Provisioner>, Error> {
         let candidates = self.candidates(access).await?;
         let origin = |entry: &ProvisionerEntry| {

@@ -89,7 +89,7 @@ impl<'a> Vault<'a> {
         let issuer = config.issuer().map_or("root".into(), |name| format!("issuer/{name}"));
         let path = format!("{}/{issuer}/sign-intermediate", config.pki_path());
         let signed = self.call(&path, Some(&token), Some(&request)).await;
-        // Best effort: the token expires anyway, and the role's policy may not allow revoking it.
+        // A failure is ignored: the token expires anyway, and the role's policy may not allow revoking it.
         self.call("auth/token/revoke-self", Some(&token), Some(&json!({}))).await.ok();
         let signed =
             signed.map_err(|error| if error.is_in_doubt() { Error::Lost(error.into()) } else { error })?;

@@ -85,7 +85,7 @@ impl ConfigurationId {
 }
 
 impl WebhookSettings {
-    /// `None` for a configuration that should not exist.
+    /// Returns `None` for a configuration that should not exist.
     pub fn render(&self, id: ConfigurationId, roots: &[Cert]) -> Result<Option<Configuration>, yaml::Error> {
         if id == ConfigurationId::NamespaceProtection && !self.namespace_protection {
             return Ok(None);

@@ -9,7 +9,7 @@ use super::PodConsumer;
 pub struct Evictions {
     /// The UIDs of the last round's pods.
     known: BTreeSet<String>,
-    /// For each controller, how many evicted pods it has yet to replace.
+    /// This counts, for each controller, the evicted pods that it has yet to replace.
     owed: BTreeMap<String, usize>,
 }
 

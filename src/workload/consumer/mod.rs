@@ -24,7 +24,8 @@ use crate::{
     policy::annotation,
 };
 
-/// Long enough for every replica to hear of a step, and for an agent to write its files and report a failed reload.
+/// This is long enough for every replica to hear of a step, and for an agent to write its files and report a failed
+/// reload.
 pub const SETTLE: Duration = Duration::from_secs(10);
 
 /// A reload URL that hangs is tried five times before that is reported.
@@ -61,7 +62,7 @@ pub struct PodConsumer {
     confirms: bool,
     verifies: bool,
     settle: Duration,
-    /// `None` while it holds nothing yet.
+    /// This is `None` while it holds nothing yet.
     started: Option<Timestamp>,
     record: CertificateRecord,
     secrets: Vec<Rc<SecretConsumer>>,
@@ -145,7 +146,7 @@ impl SecretConsumer {
 }
 
 impl PodConsumer {
-    /// `None` if it uses nothing of ours. `secret` finds one of our Secrets in the pod's namespace.
+    /// Returns `None` if it uses nothing of ours. `secret` finds one of our Secrets in the pod's namespace.
     pub fn new(pod: &PodOutline, secret: impl Fn(&str) -> Option<Rc<SecretConsumer>>) -> Option<Self> {
         let (route, metadata) = (pod.route(), &pod.metadata);
         let secrets: Vec<_> = pod.secret_names().filter_map(secret).collect();

@@ -11,7 +11,7 @@ use crate::{
     workload::annotations::{STATUS, TRUST_ONLY},
 };
 
-/// Far less than [`crate::workload::pod::Pod`], so that a page of pods takes little memory.
+/// This holds far less than [`crate::workload::pod::Pod`], so that a page of pods takes little memory.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
 pub struct PodOutline {
@@ -90,7 +90,7 @@ impl PodOutline {
         let containers = self.spec.init_containers.iter();
         let agents =
             containers.filter(|it| it.volume_mounts.iter().any(|mount| *mount.name == *ENROLLMENT_DIR));
-        // `None` with no agent of ours.
+        // This is `None` if the pod has no agent of ours.
         let has_renewer = agents.map(|agent| agent.restart_policy == "Always").max();
         let has_bundle = has(|it| it.config_map.as_ref(), BUNDLE_CONFIG_MAP)
             || [SIGNER, CLUSTER_TRUST_BUNDLE]

@@ -43,10 +43,10 @@ use crate::{
 /// What the decision needs to know of what could be injected.
 #[derive(Clone, Copy, Debug)]
 pub struct InjectionProfile<'a> {
-    /// For a pod that does not choose.
+    /// This applies to a pod that does not choose.
     pub enrollment: Enrollment,
     pub kubelet: Result<(), NoKubeletSupport>,
-    /// `Autocert` if either template names one of autocert's images.
+    /// This is `Autocert` if either template names one of autocert's images.
     pub kind: AgentKind,
     /// The user in the renewer's template.
     pub user: Option<i64>,
@@ -68,12 +68,12 @@ pub struct Decision<'a> {
     fallback: Option<Fallback>,
     /// The certificate volume of an earlier pass.
     pub existing_volume: Option<&'a str>,
-    /// For an agent whose template sets none.
+    /// These apply to an agent whose template sets none.
     pub agent_resources: Resources,
     agent: InjectionProfile<'a>,
 }
 
-/// `None` for a pod that asks for no files, or that autocert's webhook has injected already.
+/// Returns `None` for a pod that asks for no files, or that autocert's webhook has injected already.
 pub fn decide<'a>(
     pod: &'a Pod,
     namespace: &'a str,
@@ -160,7 +160,7 @@ impl Decision<'_> {
     }
 }
 
-/// For a pod that gets no certificate, though its author may think so.
+/// Warns a pod that gets no certificate, though its author may think that it does.
 pub fn warnings_without_name(pod: &Pod) -> Vec<String> {
     let mut warnings: Vec<_> = metadata::misspelled(&pod.metadata).collect();
     warnings.extend(misplaced_secret(&pod.metadata));

@@ -16,7 +16,7 @@ pub struct LimitRule {
     min: Amounts,
     max: Amounts,
     default_limit: Amounts,
-    /// In thousandths.
+    /// The ratio is in thousandths.
     ratio: Amounts,
 }
 

@@ -100,7 +100,7 @@ impl Checksums {
 }
 
 impl Contents {
-    /// `None` if any of our entries is not as we wrote it.
+    /// Returns `None` if any of our entries is not as we wrote it.
     pub fn of(secret: &Secret) -> Option<Self> {
         let checksums = Checksums::of(&secret.metadata);
         let key = PrivateKey::from_pem(field(secret, NAMES.key)?).ok()?;

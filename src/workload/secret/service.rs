@@ -32,7 +32,7 @@ struct Spec {
 }
 
 impl Service {
-    /// `None` if it asks for no Secret.
+    /// Returns `None` if it asks for no Secret.
     pub fn secret_name(&self) -> Result<Option<String>, Denial> {
         let mut reader = Reader::new(&self.metadata);
         let name = reader.parse(SECRET, |name| {

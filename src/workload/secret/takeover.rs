@@ -27,7 +27,7 @@ pub const PROGRESS: &str = "gatehouse.dev/takeover";
 pub const UNTIL: &str = "gatehouse.dev/former-ca-until";
 /// The time that a kubelet may take to update a mounted Secret.
 const SYNC: Duration = Duration::from_mins(2);
-/// More than a bundle of all public roots has.
+/// A bundle of all public roots has fewer than this.
 const MAX_ROOTS: usize = 200;
 
 #[derive(Default, Serialize, Deserialize)]

@@ -1,6 +1,6 @@
 //! The namespaces that have opted in.
 
-use std::{collections::BTreeSet, convert::Infallible, future::ready, sync::Arc};
+use std::{collections::BTreeSet, convert::Infallible, future::ready, sync::Arc, time::Duration};
 
 use futures::{Stream, StreamExt, TryStreamExt};
 use k8s_openapi::api::core::v1::Namespace;
@@ -10,6 +10,7 @@ use kube::{
     core::{ObjectMeta, PartialObjectMeta},
 };
 use kube_runtime::watcher::Event;
+use tokio::time::sleep;
 
 use super::{
     Result,
@@ -25,14 +26,28 @@ use crate::{
     wellknown::{ENABLED_LABEL, ENABLED_SELECTOR},
 };
 
+const RELIST_PAUSE: Duration = Duration::from_secs(5);
+
 /// The enabled namespaces as a watch shows them, which saves a call for each of a pod's certificates.
 #[derive(Clone, Default)]
 pub struct EnabledNamespaces(Arc<Index<()>>);
 
 impl EnabledNamespaces {
     pub async fn follow(self, client: Client) -> Infallible {
-        self.0.follow(watch_enabled(&client), |_| Some(())).count().await;
-        std::future::pending().await
+        loop {
+            let enabled = watch::all().labels(ENABLED_SELECTOR);
+            self.follow_until_error(watch::with_failures(fields::IDENTITY.all(&client), enabled)).await;
+            sleep(RELIST_PAUSE).await;
+        }
+    }
+
+    /// A watch that fails could miss a label's removal, so every check then asks the API server.
+    async fn follow_until_error(
+        &self,
+        events: impl Stream<Item = Option<Event<PartialObjectMeta<Namespace>>>>,
+    ) {
+        self.0.follow(events.scan((), |(), event| ready(event)), |_| Some(())).count().await;
+        self.0.clear();
     }
 
     /// A refusal still asks the API server, since the label may have been added a moment ago.
@@ -96,4 +111,28 @@ pub async fn enabled(client: &Client) -> Result<BTreeSet<String>> {
 
 pub fn watch_enabled(client: &Client) -> impl Stream<Item = Event<PartialObjectMeta<Namespace>>> {
     watch::objects(fields::IDENTITY.all(client), watch::all().labels(ENABLED_SELECTOR))
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::{FutureExt, channel::mpsc};
+    use kube::core::PartialObjectMetaExt;
+
+    use super::*;
+
+    #[test]
+    fn forgets_every_namespace_when_the_watch_fails() {
+        let namespaces = EnabledNamespaces::default();
+        let (send, events) = mpsc::unbounded();
+        let mut following = Box::pin(namespaces.follow_until_error(events));
+        let shop = ObjectMeta { name: Some("shop".into()), ..ObjectMeta::default() };
+
+        send.unbounded_send(Some(Event::Apply(shop.into_response_partial()))).unwrap();
+        assert_eq!(following.as_mut().now_or_never(), None);
+        assert_eq!(namespaces.0.keys(), [Key::new("", "shop")]);
+
+        send.unbounded_send(None).unwrap();
+        assert_eq!(following.now_or_never(), Some(()));
+        assert_eq!(namespaces.0.keys(), []);
+    }
 }

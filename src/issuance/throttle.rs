@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// Callers come back at 80 a second, which an API server on two shared cores keeps up with.
+/// Callers come back to each replica at 80 a second. An API server on two shared cores keeps up with about 90.
 const RETRY_SPACING: Duration = Duration::from_micros(12_500);
 const LONGEST_RETRY: Duration = Duration::from_secs(59);
 

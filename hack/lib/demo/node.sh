@@ -36,10 +36,13 @@ replace_root() {
   once kubectl -n mtls apply -f hack/lib/demo/traffic.yaml
   shows 'ok under' handshakes
   once gatehouse ca rotate --within 10m --restart
+  await caller_has_one_root
   shows 'ok under*ok under' handshakes
   [[ $(handshakes) != *FAILED* ]] || die "a handshake has failed"
   once kubectl -n mtls delete pods -l app=traffic --wait=false
 }
+
+caller_has_one_root() { [[ $(kubectl -n mtls exec caller -c app -- grep -c BEGIN root.crt) == 1 ]]; }
 
 handshakes() { kubectl -n mtls logs caller -c app | uniq -c; }
 

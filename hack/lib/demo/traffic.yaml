@@ -49,8 +49,8 @@ spec:
         - |
           call() {
             now=$(readlink ..data)
-            printf 'hello\nCLOSE\n' | openssl s_client -connect listener.mtls.svc:$1 -ign_eof -verify_return_error \
-              -verify_hostname listener.mtls.svc \
+            printf 'hello\nCLOSE\n' | timeout 5 openssl s_client -connect listener.mtls.svc:$1 -ign_eof \
+              -verify_return_error -verify_hostname listener.mtls.svc \
               -cert $now/site.crt -cert_chain $now/site.crt -key $now/site.key -CAfile $now/root.crt 2>&1
           }
           while true; do for port in 8443 8444; do

@@ -90,7 +90,7 @@ func newProvisioners(password string) (all []object, kid string) {
 		ofKind("OKP", "Ed25519", "EdDSA"), ofKind("RSA", "", "RS256"), usable), kid
 }
 
-// newOfKind is named after its algorithm. Its template takes the usages, O and OU from the request, as docs/tasks/csr.md shows.
+// newOfKind is named after its algorithm. Its template takes the usages, O and OU from the request, as docs/tasks/autocert.md shows.
 func newOfKind(kty, curve, algorithm, password string) object {
 	key := must(jose.GenerateJWK(kty, curve, algorithm, "sig", "", 2048))
 	key.KeyID = must(jose.Thumbprint(key))

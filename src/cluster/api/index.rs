@@ -70,6 +70,10 @@ impl<V: Clone> Index<V> {
         }
     }
 
+    pub fn clear(&self) {
+        self.0.lock().entries.clear();
+    }
+
     /// Whether a list has ended.
     pub fn is_complete(&self) -> bool {
         self.0.lock().is_complete

@@ -106,7 +106,7 @@ pub fn choose(
     }
 }
 
-/// The error lists what the kubelet can't do. `docs/tasks/pod-certificates.md` has the same as a table.
+/// The error lists what the kubelet can't do. `docs/tasks/pod-certificates.md` has the same list.
 fn projection(
     pod: &Pod,
     identity: Option<&Identity>,

@@ -80,7 +80,9 @@ fn every_task_page_works_as_printed() {
     assert_has(reader.next("install"), &["Succeeded"]);
     cluster.await_rollout();
     // A rotation goes first, since with no pods it has nobody to wait for.
-    assert_has(reader.finish("rotation"), &["intermediate"]);
+    let first_root = cluster.bundle("gatehouse");
+    assert_has(reader.finish("rotation"), &["A new intermediate is issued"]);
+    assert!(!cluster.bundle("gatehouse").contains(&first_root));
 
     let shop = cluster.space("shop");
     shop.run(&app("web", "web.shop.svc"));
@@ -94,7 +96,7 @@ fn every_task_page_works_as_printed() {
         ("csr", "/db condition met"),
         ("internal-domain", "denied the request"),
         ("apiserver-config", "kind: Deployment"),
-        ("recipes", "service/web"),
+        ("recipes", "deployment.apps/nginx created"),
     ] {
         assert_has(reader.finish(page), &[shown]);
     }
@@ -108,10 +110,11 @@ fn every_task_page_works_as_printed() {
 
     change_the_installation(&mut reader);
     move_a_chart(&mut reader);
-    reader.next("install");
+    assert_has(reader.next("install"), &["/gatehouse-mutating"]);
 
     drop(shop);
     cluster.delete("/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations/policy").unwrap();
+    cluster.kubectl(&["delete", "csr", "db"]).unwrap();
     cluster.kubectl(&["delete", "namespace", "payments", "garden", "--wait=false"]).unwrap();
     reader.next("install");
     cluster
@@ -128,7 +131,9 @@ fn change_the_installation(reader: &mut Reader<'_>) {
     reader.next("upgrade");
     assert_has(reader.next("upgrade").to_lowercase(), &["sha256 fingerprint"]);
     assert_has(reader.next("upgrade"), &["Rollback was a success"]);
-    assert_has(reader.finish("pod-certificates"), &["kubelets"]);
+    reader.finish("pod-certificates");
+    let config = cluster.kubectl(&["-n", "gatehouse", "get", "configmaps", "-o", "yaml"]).unwrap();
+    assert_has(config, &["enrollment: auto"]);
 
     let other = openssl::certificate("/CN=Other", None, &[P256, CA]);
     reader.dir.write("other-root.crt", &other.pem);
@@ -141,6 +146,8 @@ fn change_the_installation(reader: &mut Reader<'_>) {
     cluster.create("/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations", &policy).unwrap();
     reader.finish("ca-injection");
 
+    reader.next("namespace-protection");
+    cluster.await_rollout();
     assert_has(reader.next("namespace-protection"), &["gatehouse.dev/protected", "ledgers"]);
     reader.finish("namespace-protection");
 

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use crate::{
     ca::{
         Ca,
-        rotation::{Progress, Schedule, Step},
+        rotation::{RotationProgress, RotationStep, Schedule},
     },
     config::Config,
     inject::{AgentImage, AuthorityUrls, BootstrapInputs, Injector},
@@ -113,7 +113,7 @@ pub fn stored_ca(data: &[u8]) {
         let (schedule, now) = (Schedule::workload(&Config::default()), Timestamp::constant(1_800_000_000, 0));
         let steady = schedule.create(now).unwrap();
         let take = |step, ca: &Ca| schedule.take(step, ca, now).unwrap().unwrap();
-        take(Step::Switch, &take(Step::Begin, &steady)).encode()
+        take(RotationStep::Switch, &take(RotationStep::Begin, &steady)).encode()
     });
     let mut secret: Vec<_> =
         VALID.iter().map(|(key, text)| (key.as_str(), text.clone().into_bytes())).collect();
@@ -131,7 +131,7 @@ pub fn stored_ca(data: &[u8]) {
     {
         let stored = ca.encode();
         assert_eq!(Ca::decode(|key| stored.get(key).map(String::as_bytes)).as_ref(), Ok(&ca));
-        let progress = Progress { is_published: true, ..Progress::default() };
+        let progress = RotationProgress { is_published: true, ..RotationProgress::default() };
         Schedule::workload(&Config::default()).due(&ca, progress, Timestamp::constant(1_900_000_000, 0));
     }
 }

@@ -14,8 +14,8 @@ use x509_parser::prelude::{FromDer, X509CertificationRequest};
 use crate::{
     apiserver_config::{Folders, Plugins},
     config::Config,
-    pki::{self, Csr, KeyType, PrivateKey},
-    token::{self, Claims, TokenKeys},
+    pki::{Csr, KeyType, PkiError, PrivateKey},
+    token::{TokenClaims, TokenError, TokenKeys},
 };
 
 /// The same cases on every run, so that a failure is never a matter of luck.
@@ -73,7 +73,7 @@ proptest! {
             }
             Err(error) => {
                 prop_assert_ne!(der, intact);
-                prop_assert!(matches!(error, pki::Error::Request(_) | pki::Error::Weak(_)), "{}", error);
+                prop_assert!(matches!(error, PkiError::Request(_) | PkiError::Weak(_)), "{}", error);
             }
         }
     }
@@ -81,13 +81,13 @@ proptest! {
     #[test]
     fn a_damaged_token_is_refused_as_forged(
         (valid, bytes) in Just(()).prop_flat_map(|()| {
-            let token = TokenKeys(vec![vec![7; 32]]).mint(&Claims { exp: i64::MAX, ..Claims::default() }).unwrap();
+            let token = TokenKeys(vec![vec![7; 32]]).mint(&TokenClaims { exp: i64::MAX, ..TokenClaims::default() }).unwrap();
             let token = token.expose_secret().to_owned();
             (Just(token.clone()), damaged(token.into()))
         }),
     ) {
         let token = String::from_utf8_lossy(&bytes);
         let refusal = TokenKeys(vec![vec![7; 32]]).verify(&token, Timestamp::UNIX_EPOCH).err();
-        prop_assert_eq!(refusal, (token != valid).then_some(token::Error::Forged));
+        prop_assert_eq!(refusal, (token != valid).then_some(TokenError::Forged));
     }
 }

@@ -34,7 +34,7 @@ impl Table {
         let mut sorted = rounds.to_vec();
         sorted.sort_by(|a, b| ratio(a).total_cmp(&ratio(b)));
         let (median, all) =
-            (sorted[sorted.len() / 2], Vec::from_iter(rounds.iter().map(|it| round(ratio(it)))));
+            (sorted[sorted.len() / 2], rounds.iter().map(|it| round(ratio(it))).collect::<Vec<_>>());
         let detail = format!("{} against {}; the rounds gave {all:?}", show(median.0), show(median.1));
         self.at_most(measure, ratio(&median), limit, "×", &detail);
     }

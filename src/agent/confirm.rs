@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::enroll::Caller;
-use crate::{https::step::Report, pki::Cert, workload::state::Trusted};
+use crate::{https::step::AgentReport, pki::Cert, workload::state::Trusted};
 
 const RETRY: Duration = Duration::from_secs(15);
 const RETRY_OLD_OPERATOR: Duration = Duration::from_mins(10);
@@ -27,7 +27,7 @@ impl Confirmer {
         if latest == self.sent || Some(Instant::now()) < self.again_at {
             return;
         }
-        match caller.report(&Report::Confirmed { bundle, served }).await {
+        match caller.report(&AgentReport::Confirmed { bundle, served }).await {
             Ok(()) => self.sent = latest,
             Err(error) => {
                 let usual = if error.is_not_understood() { RETRY_OLD_OPERATOR } else { RETRY };

@@ -28,7 +28,7 @@ pub struct Expected {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Defect {
+pub enum CredentialsDefect {
     #[error("the files are not written yet, or one is missing or damaged")]
     Incomplete,
     #[error("the certificate does not match the private key")]
@@ -47,12 +47,13 @@ impl Credentials {
         chain: Vec<Cert>,
         roots: Vec<Cert>,
         request: Option<String>,
-    ) -> Result<Self, Defect> {
-        let leaf = chain.first().filter(|leaf| leaf.certifies(&key)).ok_or(Defect::WrongKey)?.clone();
+    ) -> Result<Self, CredentialsDefect> {
+        let leaf =
+            chain.first().filter(|leaf| leaf.certifies(&key)).ok_or(CredentialsDefect::WrongKey)?.clone();
         Ok(Self { key, chain, leaf, roots, request })
     }
 
-    pub fn check(&self, expected: &Expected, now: Timestamp) -> Result<(), Defect> {
+    pub fn check(&self, expected: &Expected, now: Timestamp) -> Result<(), CredentialsDefect> {
         use webpki::Error::{
             CertExpired, InvalidSignatureForPublicKey, UnknownIssuer,
             UnsupportedSignatureAlgorithmForPublicKeyContext,
@@ -72,12 +73,12 @@ impl Credentials {
             Usage::Server,
             now.min(self.leaf.not_after).max(start),
         ) {
-            return Err(Defect::Untrusted(error));
+            return Err(CredentialsDefect::Untrusted(error));
         }
         if self.request.as_ref().zip(expected.request.as_ref()).is_some_and(|(then, now)| then != now) {
-            return Err(Defect::OtherRequest);
+            return Err(CredentialsDefect::OtherRequest);
         }
         let missing = expected.addresses.iter().find(|ip| !self.leaf.has_name(&Name::Ip(ip.to_canonical())));
-        missing.map_or(Ok(()), |ip| Err(Defect::MissingAddress(*ip)))
+        missing.map_or(Ok(()), |ip| Err(CredentialsDefect::MissingAddress(*ip)))
     }
 }

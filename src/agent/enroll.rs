@@ -7,7 +7,7 @@ use serde::de::IgnoredAny;
 use tracing::debug;
 
 use super::{
-    Error, Settings,
+    AgentError, Settings,
     credentials::{Credentials, Expected},
     error::FailedAttempt,
     projected::Endpoints,
@@ -16,7 +16,7 @@ use crate::{
     config::BaseUrl,
     https::{
         client::Client,
-        step::{Report, SignRequest, StepClient},
+        step::{AgentReport, SignRequest, StepClient},
     },
     pki::{self, Cert, Csr, PrivateKey, Usage},
     wellknown::POD_HEADER,
@@ -42,7 +42,7 @@ impl Caller<'_> {
         &self,
         expected: &Expected,
         prefers_token: bool,
-    ) -> Result<(Credentials, bool), Error> {
+    ) -> Result<(Credentials, bool), AgentError> {
         let key = PrivateKey::generate(self.settings.key_type)?;
         let csr = Csr::nameless(&key)?.to_pem();
         let endpoints = self.settings.endpoints();
@@ -72,17 +72,17 @@ impl Caller<'_> {
                 }
             }
         }
-        Err(Error::Attempts(failures))
+        Err(AgentError::Attempts(failures))
     }
 
-    pub async fn roots(&self) -> Result<Vec<Cert>, Error> {
+    pub async fn roots(&self) -> Result<Vec<Cert>, AgentError> {
         let Endpoints { authorities, step_ca } = self.settings.endpoints();
         let urls = step_ca.map_or(authorities, |url| vec![url]);
         self.first_answer(&urls, async |ca| self.roots_of(&ca).await).await
     }
 
     /// The operator may be down, or too old to know this kind of report.
-    pub async fn report(&self, report: &Report) -> Result<(), Error> {
+    pub async fn report(&self, report: &AgentReport) -> Result<(), AgentError> {
         let send = async |ca: StepClient| {
             Ok(ca.post::<IgnoredAny>("/report", Some(("authorization", &self.bearer()?)), report).await?)
         };
@@ -126,7 +126,7 @@ impl Caller<'_> {
         url: &BaseUrl,
         method: Method<'_>,
         csr: String,
-    ) -> Result<(Vec<Cert>, Vec<Cert>), Error> {
+    ) -> Result<(Vec<Cert>, Vec<Cert>), AgentError> {
         let settings = self.settings;
         let ca = self
             .connect(url, if let Method::Certificate(identity) = method { Some(identity) } else { None })
@@ -153,7 +153,7 @@ impl Caller<'_> {
     }
 
     /// step-ca lists only its own roots, so the bundle supplies the additional roots and those of an issuer change.
-    async fn roots_of(&self, ca: &StepClient) -> Result<Vec<Cert>, Error> {
+    async fn roots_of(&self, ca: &StepClient) -> Result<Vec<Cert>, AgentError> {
         let mut roots = ca.roots().await?;
         if self.settings.endpoints().step_ca.as_ref() == Some(&ca.url) {
             let bundle = self.settings.bundle();
@@ -166,9 +166,9 @@ impl Caller<'_> {
     async fn first_answer<T>(
         &self,
         urls: &[BaseUrl],
-        call: impl AsyncFn(StepClient) -> Result<T, Error>,
-    ) -> Result<T, Error> {
-        let mut result = Err(Error::Attempts(Vec::new()));
+        call: impl AsyncFn(StepClient) -> Result<T, AgentError>,
+    ) -> Result<T, AgentError> {
+        let mut result = Err(AgentError::Attempts(Vec::new()));
         for url in urls {
             result = async { call(self.connect(url, None).await?).await }.await;
             if result.is_ok() {
@@ -179,7 +179,7 @@ impl Caller<'_> {
     }
 
     /// The fingerprint is frozen in the pod's spec and its root may have retired, so it is a last resort.
-    async fn connect(&self, url: &BaseUrl, identity: Option<&Credentials>) -> Result<StepClient, Error> {
+    async fn connect(&self, url: &BaseUrl, identity: Option<&Credentials>) -> Result<StepClient, AgentError> {
         // Another cluster's operator has the same DNS name as ours, and must not get this pod's token. So
         // additional roots are not trusted here, and neither is a root that was just removed from the bundle.
         let (mut trusted, additional) = (self.settings.bundle(), self.settings.additional_roots());
@@ -192,7 +192,7 @@ impl Caller<'_> {
         if trusted.is_empty() {
             // The fingerprint is empty in a pod that was admitted before there was a CA.
             let fingerprint =
-                self.settings.fingerprint.as_ref().filter(|it| !it.is_empty()).ok_or(Error::NoRoots)?;
+                self.settings.fingerprint.as_ref().filter(|it| !it.is_empty()).ok_or(AgentError::NoRoots)?;
             trusted.push(StepClient::root_by_fingerprint(url, fingerprint).await?);
         }
         let client =
@@ -200,10 +200,10 @@ impl Caller<'_> {
         Ok(StepClient { url: url.clone(), client })
     }
 
-    fn bearer(&self) -> Result<String, Error> {
+    fn bearer(&self) -> Result<String, AgentError> {
         Ok(format!(
             "Bearer {}",
-            self.settings.service_account_token().map_err(Error::ReadToken)?.expose_secret()
+            self.settings.service_account_token().map_err(AgentError::ReadToken)?.expose_secret()
         ))
     }
 }

@@ -4,32 +4,32 @@ use std::{io, path::PathBuf, time::Duration};
 
 use http::StatusCode;
 
-use super::credentials::Defect;
-use crate::{config::BaseUrl, files, https::client, pki, text::summarize};
+use super::credentials::CredentialsDefect;
+use crate::{config::BaseUrl, files::FilesError, https::client::HttpsError, pki::PkiError, text::summarize};
 
 #[derive(Debug, thiserror::Error)]
-pub enum Error {
+pub enum AgentError {
     /// Every credential was tried, and none worked.
     #[error("{}", summarize(.0, "; "))]
     Attempts(Vec<FailedAttempt>),
     #[error(transparent)]
-    Call(#[from] client::Error),
+    Call(#[from] HttpsError),
     #[error("the trust bundle has not reached this pod yet; `gatehouse status` says whether there is a CA")]
     NoRoots,
     #[error("can't read the token file: {0}")]
     ReadToken(#[source] io::Error),
     #[error(transparent)]
-    Key(#[from] pki::Error),
+    Key(#[from] PkiError),
     #[error("the CA's answer can't be used: {0}")]
-    Defect(#[from] Defect),
+    Defect(#[from] CredentialsDefect),
     #[error(transparent)]
-    Pkcs12(#[from] files::Error),
+    Pkcs12(#[from] FilesError),
     #[error("can't write to {}: {source}", .dir.display())]
     Write { dir: PathBuf, source: io::Error },
     #[error("there is no certificate in {} yet: {source}", .dir.display())]
-    NotYet { dir: PathBuf, source: Defect },
+    NotYet { dir: PathBuf, source: CredentialsDefect },
     #[error("nothing answers at {url}: {source}")]
-    NoAuthority { url: BaseUrl, source: client::Error },
+    NoAuthority { url: BaseUrl, source: HttpsError },
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -37,10 +37,10 @@ pub enum Error {
 pub struct FailedAttempt {
     pub credential: &'static str,
     pub url: BaseUrl,
-    pub source: Box<Error>,
+    pub source: Box<AgentError>,
 }
 
-impl Error {
+impl AgentError {
     /// Whether the error arose inside the pod, where the operator can't see it.
     pub fn is_local(&self) -> bool {
         matches!(self, Self::Key(_) | Self::Defect(_) | Self::Pkcs12(_) | Self::Write { .. })
@@ -50,10 +50,7 @@ impl Error {
     pub fn is_not_understood(&self) -> bool {
         matches!(
             self,
-            Self::Call(client::Error::Refused {
-                status: StatusCode::BAD_REQUEST | StatusCode::NOT_FOUND,
-                ..
-            })
+            Self::Call(HttpsError::Refused { status: StatusCode::BAD_REQUEST | StatusCode::NOT_FOUND, .. })
         )
     }
 
@@ -61,7 +58,7 @@ impl Error {
     pub fn may_have_issued(&self) -> bool {
         match self {
             Self::Attempts(attempts) => attempts.iter().any(|it| it.source.may_have_issued()),
-            Self::Call(error) => !matches!(error, client::Error::Refused { .. }),
+            Self::Call(error) => !matches!(error, HttpsError::Refused { .. }),
             _ => self.is_local(),
         }
     }
@@ -70,7 +67,7 @@ impl Error {
     pub fn retry_after(&self) -> Option<Duration> {
         match self {
             Self::Attempts(attempts) => attempts.iter().rev().find_map(|it| it.source.retry_after()),
-            Self::Call(client::Error::Refused {
+            Self::Call(HttpsError::Refused {
                 status: StatusCode::TOO_MANY_REQUESTS, retry_after, ..
             }) => *retry_after,
             _ => None,
@@ -81,7 +78,7 @@ impl Error {
     pub fn is_permanent(&self) -> bool {
         match self {
             Self::Attempts(attempts) => attempts.last().is_some_and(|last| last.source.is_permanent()),
-            Self::Call(client::Error::Refused { status, .. }) => *status == StatusCode::FORBIDDEN,
+            Self::Call(HttpsError::Refused { status, .. }) => *status == StatusCode::FORBIDDEN,
             _ => false,
         }
     }

@@ -8,9 +8,9 @@ use std::{
     path::Path,
 };
 
-use super::credentials::{Credentials, Defect};
+use super::credentials::{Credentials, CredentialsDefect};
 use crate::{
-    files::{self, Files, Layout},
+    files::{Files, FilesError, Layout},
     pki::{Cert, PrivateKey},
 };
 
@@ -20,16 +20,20 @@ const GENERATION: &str = "..gen-";
 const REQUEST: &str = ".request";
 
 /// Reads the three PEM files, whether or not the files of other formats exist.
-pub fn load(dir: &Path, layout: &Layout) -> Result<Credentials, Defect> {
+pub fn load(dir: &Path, layout: &Layout) -> Result<Credentials, CredentialsDefect> {
     let key = || PrivateKey::from_pem(&fs::read(dir.join(&layout.key_file)).ok()?).ok();
     let parts = || Some((key()?, certs(dir, &layout.cert_file)?, certs(dir, &layout.roots_file)?));
-    let (key, chain, roots) = parts().ok_or(Defect::Incomplete)?;
+    let (key, chain, roots) = parts().ok_or(CredentialsDefect::Incomplete)?;
     Credentials::new(key, chain, roots, fs::read_to_string(dir.join(REQUEST)).ok())
 }
 
-pub fn load_complete(dir: &Path, layout: &Layout) -> Result<Credentials, Defect> {
+pub fn load_complete(dir: &Path, layout: &Layout) -> Result<Credentials, CredentialsDefect> {
     let mut names = layout.key_file_names().chain(layout.trust_file_names());
-    if names.all(|name| dir.join(name).exists()) { load(dir, layout) } else { Err(Defect::Incomplete) }
+    if names.all(|name| dir.join(name).exists()) {
+        load(dir, layout)
+    } else {
+        Err(CredentialsDefect::Incomplete)
+    }
 }
 
 /// Reads the roots of a pod that has no key. Returns `None` if a file is missing.
@@ -41,7 +45,7 @@ fn certs(dir: &Path, name: &str) -> Option<Vec<Cert>> {
     Cert::all_from_pem(&fs::read(dir.join(name)).ok()?).ok()
 }
 
-pub fn render<'a>(current: &Credentials, layout: &'a Layout) -> Result<Files<'a>, files::Error> {
+pub fn render<'a>(current: &Credentials, layout: &'a Layout) -> Result<Files<'a>, FilesError> {
     let mut files = layout.key_files(&current.key, &current.chain)?;
     files.extend(layout.trust_files(&current.roots)?);
     files.extend(current.request.clone().map(|request| (REQUEST, request.into())));

@@ -33,14 +33,14 @@ use tracing::{info, warn};
 
 use self::{
     confirm::Confirmer,
-    credentials::{Credentials, Defect},
+    credentials::{Credentials, CredentialsDefect},
     enroll::Caller,
-    error::Error,
-    plan::{Memory, Observed, Reason, Step},
+    error::AgentError,
+    plan::{AgentMemory, AgentStep, EnrollReason, Observed},
     verify::Verifier,
 };
 use crate::{
-    https::step::{FailureKind, Report},
+    https::step::{AgentReport, FailureKind},
     memory,
     pki::Cert,
 };
@@ -55,7 +55,7 @@ const QUIET_FAILURES: u32 = 5;
 
 struct Agent<'a> {
     settings: &'a Settings,
-    memory: Memory,
+    memory: AgentMemory,
     current: Option<Credentials>,
     /// When to exit if there is still no new certificate. That is the one way to show the cause in
     /// `kubectl describe pod` while the operator can't be reached.
@@ -78,7 +78,7 @@ struct Agent<'a> {
 }
 
 /// Gets the first certificate, unless the volume already has a valid one.
-pub async fn bootstrap(settings: &Settings) -> Result<(), Error> {
+pub async fn bootstrap(settings: &Settings) -> Result<(), AgentError> {
     if settings.trust_only {
         return trust::first_roots(settings).await;
     }
@@ -90,7 +90,7 @@ pub async fn bootstrap(settings: &Settings) -> Result<(), Error> {
 }
 
 /// Keeps the certificate valid and current for as long as the pod lives. SIGHUP forces a renewal.
-pub async fn renew(settings: &Settings, mut hangups: Signal) -> Result<(), Error> {
+pub async fn renew(settings: &Settings, mut hangups: Signal) -> Result<(), AgentError> {
     if settings.trust_only {
         return trust::follow(settings).await;
     }
@@ -120,7 +120,7 @@ impl<'a> Agent<'a> {
             Some(current) => Some(current.leaf.not_after).filter(|expiry| *expiry > now),
             None => Some(now + settings.patience),
         };
-        let mut memory = Memory::default();
+        let mut memory = AgentMemory::default();
         memory.jitter = fastrand::f64();
         Self {
             settings,
@@ -141,11 +141,11 @@ impl<'a> Agent<'a> {
     }
 
     /// Takes one step. If the files are right as they are, returns when they are due for renewal.
-    async fn act(&mut self) -> Result<Option<Timestamp>, Error> {
+    async fn act(&mut self) -> Result<Option<Timestamp>, AgentError> {
         let seen = self.observe();
         match plan::next_step(&seen, &self.memory) {
-            Step::Wait { renew_at } => return Ok(Some(renew_at)),
-            Step::RefreshRoots => {
+            AgentStep::Wait { renew_at } => return Ok(Some(renew_at)),
+            AgentStep::RefreshRoots => {
                 let roots = self.refresh_roots(&seen).await;
                 self.memory.asked_for_roots(
                     &seen,
@@ -153,7 +153,7 @@ impl<'a> Agent<'a> {
                     Timestamp::now(),
                 );
             }
-            Step::Enroll(reason) => {
+            AgentStep::Enroll(reason) => {
                 if let Err(error) = self.enroll(&seen, &reason).await {
                     self.recover_from(error, &reason).await?;
                 }
@@ -175,9 +175,10 @@ impl<'a> Agent<'a> {
         Observed { files, expected, bundle: settings.bundle(), rival, now: Timestamp::now() }
     }
 
-    async fn enroll(&mut self, seen: &Observed, reason: &Reason) -> Result<(), Error> {
+    async fn enroll(&mut self, seen: &Observed, reason: &EnrollReason) -> Result<(), AgentError> {
         // The operator asks for a renewal through an annotation, and then no longer accepts the old certificate.
-        let prefers_token = self.has_lost_answer || *reason == Reason::Defect(Defect::OtherRequest);
+        let prefers_token =
+            self.has_lost_answer || *reason == EnrollReason::Defect(CredentialsDefect::OtherRequest);
         let (fresh, is_unrecorded) = self.caller().enroll(&seen.expected, prefers_token).await?;
         self.publish(fresh.clone())?;
         info!(serial = fresh.leaf.serial(), not_after = %fresh.leaf.not_after, because = %reason, "got a certificate");
@@ -191,7 +192,7 @@ impl<'a> Agent<'a> {
             self.report_certificate().await;
         }
         // If this node's clock is far ahead, every certificate is due on arrival, and the app must still get it.
-        if matches!(plan::next_step(&self.observe(), &self.memory), Step::Enroll(_)) {
+        if matches!(plan::next_step(&self.observe(), &self.memory), AgentStep::Enroll(_)) {
             self.reload().await;
             self.clock_skew_pause =
                 (2 * self.clock_skew_pause).clamp(Duration::from_secs(1), Duration::from_mins(5));
@@ -204,7 +205,7 @@ impl<'a> Agent<'a> {
     }
 
     /// Waits for the next attempt, or returns the error if the agent should give up.
-    async fn recover_from(&mut self, error: Error, reason: &Reason) -> Result<(), Error> {
+    async fn recover_from(&mut self, error: AgentError, reason: &EnrollReason) -> Result<(), AgentError> {
         // The kubelet may kill the container before we exit, when the `postStart` hook times out.
         set_termination_message(&format!("can't get a certificate: {error}"));
         self.failures += 1;
@@ -238,7 +239,7 @@ impl<'a> Agent<'a> {
         Ok(())
     }
 
-    async fn refresh_roots(&mut self, seen: &Observed) -> Result<Vec<Cert>, Error> {
+    async fn refresh_roots(&mut self, seen: &Observed) -> Result<Vec<Cert>, AgentError> {
         let (files, roots) = (seen.files.clone()?, self.caller().roots().await?);
         if roots != files.roots {
             self.publish(Credentials { roots: roots.clone(), ..files })?;
@@ -247,7 +248,7 @@ impl<'a> Agent<'a> {
         Ok(roots)
     }
 
-    fn publish(&mut self, credentials: Credentials) -> Result<(), Error> {
+    fn publish(&mut self, credentials: Credentials) -> Result<(), AgentError> {
         self.settings.write(&files::render(&credentials, &self.settings.layout)?)?;
         // An app that has yet to start will read the first files by itself.
         if self.current.replace(credentials).is_some() {
@@ -273,7 +274,7 @@ impl<'a> Agent<'a> {
             }
             self.reload_at = Some(Timestamp::now() + RELOAD_RETRY);
         } else if self.reported.take_if(|(trouble, _)| *trouble == FailureKind::Reload).is_some() {
-            self.caller().report(&Report::Reloaded).await.ok();
+            self.caller().report(&AgentReport::Reloaded).await.ok();
         }
     }
 
@@ -310,7 +311,7 @@ impl<'a> Agent<'a> {
 
     async fn report_certificate(&self) {
         if let Some(current) = &self.current {
-            self.caller().report(&Report::Certificate(Cert::bundle(&current.chain))).await.ok();
+            self.caller().report(&AgentReport::Certificate(Cert::bundle(&current.chain))).await.ok();
         }
     }
 
@@ -319,7 +320,7 @@ impl<'a> Agent<'a> {
         if self.reported != failure
             && self
                 .caller()
-                .report(&Report::Failure { trouble, message })
+                .report(&AgentReport::Failure { trouble, message })
                 .await
                 .err()
                 .is_none_or(|it| it.is_not_understood())
@@ -334,9 +335,9 @@ impl<'a> Agent<'a> {
 }
 
 impl Settings {
-    fn write(&self, files: &[(&str, Vec<u8>)]) -> Result<(), Error> {
+    fn write(&self, files: &[(&str, Vec<u8>)]) -> Result<(), AgentError> {
         files::swap_in(&self.dir, files, self.mode)
-            .map_err(|source| Error::Write { dir: self.dir.clone(), source })
+            .map_err(|source| AgentError::Write { dir: self.dir.clone(), source })
     }
 }
 

@@ -4,14 +4,14 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::credentials::{Credentials, Defect, Expected};
+use super::credentials::{Credentials, CredentialsDefect, Expected};
 use crate::pki::Cert;
 
 /// The kubelet's copy of the bundle can lag for a minute, and step-ca may publish more roots than it holds.
 const ROOTS_RECHECK: Duration = Duration::from_mins(1);
 
 pub struct Observed {
-    pub files: Result<Credentials, Defect>,
+    pub files: Result<Credentials, CredentialsDefect>,
     pub expected: Expected,
     /// The trust bundle. It is empty until the namespace has one and the kubelet has noticed.
     pub bundle: Vec<Cert>,
@@ -22,7 +22,7 @@ pub struct Observed {
 
 /// State that the agent keeps from one round to the next.
 #[derive(Default)]
-pub struct Memory {
+pub struct AgentMemory {
     /// A random number from 0 to 1, which spreads out the renewals of pods that started together.
     pub jitter: f64,
     pub got_sighup: bool,
@@ -39,8 +39,8 @@ struct RootsAsked {
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Step {
-    Enroll(Reason),
+pub enum AgentStep {
+    Enroll(EnrollReason),
     /// The bundle differs from the files. The kubelet's copy of it can lag, so the roots are fetched from the CA.
     RefreshRoots,
     Wait {
@@ -49,9 +49,9 @@ pub enum Step {
 }
 
 #[derive(Debug, PartialEq, thiserror::Error)]
-pub enum Reason {
+pub enum EnrollReason {
     #[error(transparent)]
-    Defect(Defect),
+    Defect(CredentialsDefect),
     #[error("it is due for renewal")]
     Due,
     #[error("SIGHUP asked for it")]
@@ -60,7 +60,7 @@ pub enum Reason {
     Rival,
 }
 
-impl Memory {
+impl AgentMemory {
     /// `now` must be the time after the call to the CA, because that call can take longer than the pause.
     pub fn asked_for_roots(&mut self, seen: &Observed, answer: Option<Vec<Cert>>, now: Timestamp) {
         let pause = if answer.is_some() { ROOTS_RECHECK } else { Duration::from_secs(4) };
@@ -68,10 +68,10 @@ impl Memory {
     }
 }
 
-pub fn next_step(seen: &Observed, memory: &Memory) -> Step {
+pub fn next_step(seen: &Observed, memory: &AgentMemory) -> AgentStep {
     let files = match &seen.files {
         Ok(files) => files,
-        Err(defect) => return Step::Enroll(Reason::Defect(defect.clone())),
+        Err(defect) => return AgentStep::Enroll(EnrollReason::Defect(defect.clone())),
     };
     // This comes first, so that a pod whose renewals are refused still follows the roots.
     let has_asked = memory.roots_asked.as_ref().is_some_and(|asked| {
@@ -80,23 +80,30 @@ pub fn next_step(seen: &Observed, memory: &Memory) -> Step {
             && seen.now < asked.again_at
     });
     if !seen.bundle.is_empty() && seen.bundle != files.roots && !has_asked {
-        return Step::RefreshRoots;
+        return AgentStep::RefreshRoots;
     }
     let renew_at = files.leaf.at_age(2.0 / 3.0 - memory.jitter / 20.0);
     match files.check(&seen.expected, seen.now) {
-        Err(defect) => Step::Enroll(Reason::Defect(defect)),
-        Ok(()) if memory.got_sighup => Step::Enroll(Reason::Sighup),
-        Ok(()) if seen.rival.is_some() && seen.rival != memory.answered_rival => Step::Enroll(Reason::Rival),
-        Ok(()) if seen.now >= renew_at => Step::Enroll(Reason::Due),
-        Ok(()) => Step::Wait { renew_at },
+        Err(defect) => AgentStep::Enroll(EnrollReason::Defect(defect)),
+        Ok(()) if memory.got_sighup => AgentStep::Enroll(EnrollReason::Sighup),
+        Ok(()) if seen.rival.is_some() && seen.rival != memory.answered_rival => {
+            AgentStep::Enroll(EnrollReason::Rival)
+        }
+        Ok(()) if seen.now >= renew_at => AgentStep::Enroll(EnrollReason::Due),
+        Ok(()) => AgentStep::Wait { renew_at },
     }
 }
 
 /// How long to wait when the CA has asked for a pause. Only a pod whose certificate outlasts the pause can afford
 /// all of it: one with no certificate, or a defective one, is holding back its app.
-pub fn busy_pause(asked: Duration, reason: &Reason, expires: Option<Timestamp>, now: Timestamp) -> Duration {
+pub fn busy_pause(
+    asked: Duration,
+    reason: &EnrollReason,
+    expires: Option<Timestamp>,
+    now: Timestamp,
+) -> Duration {
     const ALWAYS_AFFORDABLE: Duration = Duration::from_secs(3);
-    let usable_until = expires.filter(|_| !matches!(reason, Reason::Defect(_)));
+    let usable_until = expires.filter(|_| !matches!(reason, EnrollReason::Defect(_)));
     let left =
         usable_until.and_then(|at| Duration::try_from(at.duration_since(now)).ok()).unwrap_or_default();
     asked.min(ALWAYS_AFFORDABLE.max(left / 2))
@@ -116,7 +123,7 @@ mod tests {
     const POLL: Duration = Duration::from_secs(5);
 
     #[derive(Clone, Copy, Debug)]
-    enum Fault {
+    enum AgentFault {
         Wipe,
         ForeignKey,
         ForeignRoots,
@@ -133,70 +140,72 @@ mod tests {
     }
 
     /// A pod and its CA.
-    struct World {
+    struct AgentWorld {
         ca: CaKeyPair,
         roots: Vec<Cert>,
         is_down: bool,
         seen: Observed,
-        memory: Memory,
+        memory: AgentMemory,
     }
 
     fn root() -> CaKeyPair {
         CaKeyPair::new_ca("root", None, 10_000 * HOUR, START).unwrap()
     }
 
-    impl World {
+    impl AgentWorld {
         fn healthy() -> Self {
             let ca = root();
             let (roots, expected) =
                 (vec![ca.cert.clone()], Expected { request: Some("first".into()), addresses: vec![] });
             let seen = Observed {
-                files: Err(Defect::Incomplete),
+                files: Err(CredentialsDefect::Incomplete),
                 expected,
                 bundle: roots.clone(),
                 rival: None,
                 now: START,
             };
-            let mut world = Self { ca, roots, is_down: false, seen, memory: Memory::default() };
+            let mut world = Self { ca, roots, is_down: false, seen, memory: AgentMemory::default() };
             world.act();
             world
         }
 
-        fn suffer(&mut self, fault: Fault) {
+        fn suffer(&mut self, fault: AgentFault) {
             let Self { seen, .. } = self;
             match fault {
-                Fault::Wipe => seen.files = Err(Defect::Incomplete),
-                Fault::ForeignKey => {
+                AgentFault::Wipe => seen.files = Err(CredentialsDefect::Incomplete),
+                AgentFault::ForeignKey => {
                     seen.files = seen
                         .files
                         .clone()
                         .and_then(|it| Credentials::new(root().key, it.chain, it.roots, it.request));
                 }
-                Fault::ForeignRoots => {
+                AgentFault::ForeignRoots => {
                     seen.files.iter_mut().for_each(|files| files.roots = vec![root().cert]);
                 }
-                Fault::ReplaceCa => {
+                AgentFault::ReplaceCa => {
                     self.ca = root();
                     self.roots = vec![self.ca.cert.clone()];
                 }
-                Fault::PublishNextRoot => self.roots.push(root().cert),
-                Fault::SyncBundle => seen.bundle.clone_from(&self.roots),
-                Fault::EditAnnotations => {
+                AgentFault::PublishNextRoot => self.roots.push(root().cert),
+                AgentFault::SyncBundle => seen.bundle.clone_from(&self.roots),
+                AgentFault::EditAnnotations => {
                     seen.expected.request.iter_mut().for_each(|request| request.push('+'));
                 }
-                Fault::NewAddress(host) => seen.expected.addresses = vec![IpAddr::from([10, 0, 0, host])],
-                Fault::DropAddresses => seen.expected.addresses.clear(),
-                Fault::Sleep(hours) => seen.now += hours * HOUR,
-                Fault::Outage(is_down) => self.is_down = is_down,
-                Fault::Restart => self.memory = Memory::default(),
+                AgentFault::NewAddress(host) => {
+                    seen.expected.addresses = vec![IpAddr::from([10, 0, 0, host])];
+                }
+                AgentFault::DropAddresses => seen.expected.addresses.clear(),
+                AgentFault::Sleep(hours) => seen.now += hours * HOUR,
+                AgentFault::Outage(is_down) => self.is_down = is_down,
+                AgentFault::Restart => self.memory = AgentMemory::default(),
             }
         }
 
         /// Takes one step as the agent would, and returns it.
-        fn act(&mut self) -> Step {
+        fn act(&mut self) -> AgentStep {
             let step = next_step(&self.seen, &self.memory);
             match step {
-                Step::Enroll(_) if !self.is_down => {
+                AgentStep::Enroll(_) if !self.is_down => {
                     let (key, expected) =
                         (PrivateKey::generate(KeyType::EcP256).unwrap(), &self.seen.expected);
                     let sans = expected.addresses.iter().copied().map(Name::Ip).collect();
@@ -209,7 +218,7 @@ mod tests {
                     self.seen.files =
                         Credentials::new(key, chain, self.roots.clone(), expected.request.clone());
                 }
-                Step::RefreshRoots => {
+                AgentStep::RefreshRoots => {
                     let answer = (!self.is_down).then(|| self.roots.clone());
                     self.seen.now += POLL * u32::from(self.is_down);
                     self.memory.asked_for_roots(&self.seen, answer, self.seen.now);
@@ -219,7 +228,7 @@ mod tests {
                         .filter(|_| !self.is_down)
                         .for_each(|files| files.roots.clone_from(&self.roots));
                 }
-                Step::Enroll(_) | Step::Wait { .. } => self.seen.now += POLL,
+                AgentStep::Enroll(_) | AgentStep::Wait { .. } => self.seen.now += POLL,
             }
             step
         }
@@ -227,40 +236,52 @@ mod tests {
 
     #[test]
     fn each_fault_gets_its_step() {
-        let defect = |defect| Step::Enroll(Reason::Defect(defect));
-        let wait = || Step::Wait { renew_at: World::healthy().seen.files.unwrap().leaf.renewal_due() };
-        let untrusted = || defect(Defect::Untrusted(webpki::Error::UnknownIssuer));
+        let defect = |defect| AgentStep::Enroll(EnrollReason::Defect(defect));
+        let wait =
+            || AgentStep::Wait { renew_at: AgentWorld::healthy().seen.files.unwrap().leaf.renewal_due() };
+        let untrusted = || defect(CredentialsDefect::Untrusted(webpki::Error::UnknownIssuer));
         for (faults, expected) in [
-            (&[Fault::Sleep(15)][..], vec![wait()]),
-            (&[Fault::Sleep(17)], vec![Step::Enroll(Reason::Due)]),
-            (&[Fault::Sleep(100)], vec![Step::Enroll(Reason::Due)]),
-            (&[Fault::Wipe], vec![defect(Defect::Incomplete), wait()]),
-            (&[Fault::ForeignKey], vec![defect(Defect::WrongKey), wait()]),
-            (&[Fault::EditAnnotations], vec![defect(Defect::OtherRequest), wait()]),
-            (&[Fault::PublishNextRoot, Fault::SyncBundle], vec![Step::RefreshRoots, wait()]),
-            (&[Fault::ReplaceCa], vec![wait()]),
-            (&[Fault::ReplaceCa, Fault::SyncBundle], vec![Step::RefreshRoots, untrusted(), wait()]),
+            (&[AgentFault::Sleep(15)][..], vec![wait()]),
+            (&[AgentFault::Sleep(17)], vec![AgentStep::Enroll(EnrollReason::Due)]),
+            (&[AgentFault::Sleep(100)], vec![AgentStep::Enroll(EnrollReason::Due)]),
+            (&[AgentFault::Wipe], vec![defect(CredentialsDefect::Incomplete), wait()]),
+            (&[AgentFault::ForeignKey], vec![defect(CredentialsDefect::WrongKey), wait()]),
+            (&[AgentFault::EditAnnotations], vec![defect(CredentialsDefect::OtherRequest), wait()]),
+            (&[AgentFault::PublishNextRoot, AgentFault::SyncBundle], vec![AgentStep::RefreshRoots, wait()]),
+            (&[AgentFault::ReplaceCa], vec![wait()]),
+            (
+                &[AgentFault::ReplaceCa, AgentFault::SyncBundle],
+                vec![AgentStep::RefreshRoots, untrusted(), wait()],
+            ),
             // A call for the roots that times out leaves room for the other steps.
             (
-                &[Fault::PublishNextRoot, Fault::SyncBundle, Fault::Outage(true), Fault::Sleep(17)],
-                vec![Step::RefreshRoots, Step::Enroll(Reason::Due)],
+                &[
+                    AgentFault::PublishNextRoot,
+                    AgentFault::SyncBundle,
+                    AgentFault::Outage(true),
+                    AgentFault::Sleep(17),
+                ],
+                vec![AgentStep::RefreshRoots, AgentStep::Enroll(EnrollReason::Due)],
             ),
             // The bundle lags behind what the agent has fetched, and asking once is enough.
-            (&[Fault::ReplaceCa, Fault::Wipe], vec![defect(Defect::Incomplete), Step::RefreshRoots, wait()]),
+            (
+                &[AgentFault::ReplaceCa, AgentFault::Wipe],
+                vec![defect(CredentialsDefect::Incomplete), AgentStep::RefreshRoots, wait()],
+            ),
         ] {
-            let mut world = World::healthy();
+            let mut world = AgentWorld::healthy();
             for fault in faults {
                 world.suffer(*fault);
             }
             assert_eq!(expected.iter().map(|_| world.act()).collect::<Vec<_>>(), expected, "{faults:?}");
         }
-        let mut world = World::healthy();
+        let mut world = AgentWorld::healthy();
         world.memory.got_sighup = true;
-        assert_eq!(world.act(), Step::Enroll(Reason::Sighup));
+        assert_eq!(world.act(), AgentStep::Enroll(EnrollReason::Sighup));
     }
 
-    fn any_fault() -> impl Strategy<Value = Fault> {
-        use Fault::*;
+    fn any_fault() -> impl Strategy<Value = AgentFault> {
+        use AgentFault::*;
         let plain = [
             Wipe,
             ForeignKey,
@@ -282,16 +303,16 @@ mod tests {
 
         #[test]
         fn after_any_faults_the_files_are_right_within_30_seconds(history in vec((any_fault(), 0..3), 0..12)) {
-            let mut world = World::healthy();
+            let mut world = AgentWorld::healthy();
             for (fault, steps) in history {
                 world.suffer(fault);
                 (0..steps).for_each(|_| drop(world.act()));
             }
-            world.suffer(Fault::Outage(false));
-            world.suffer(Fault::SyncBundle);
+            world.suffer(AgentFault::Outage(false));
+            world.suffer(AgentFault::SyncBundle);
             let (deadline, mut enrollments) = (world.seen.now + 6 * POLL, 0);
             while world.seen.now < deadline {
-                enrollments += usize::from(matches!(world.act(), Step::Enroll(_)));
+                enrollments += usize::from(matches!(world.act(), AgentStep::Enroll(_)));
                 prop_assert!(enrollments <= 2, "it keeps enrolling");
             }
 
@@ -311,11 +332,11 @@ mod tests {
             [(40, Some(3600), 40), (40, Some(20), 10), (40, Some(0), 3), (40, None, 3), (1, None, 1)]
         {
             assert_eq!(
-                busy_pause(seconds(asked), &Reason::Due, left.map(|left| now + seconds(left)), now),
+                busy_pause(seconds(asked), &EnrollReason::Due, left.map(|left| now + seconds(left)), now),
                 seconds(wanted)
             );
         }
-        let untrusted = Reason::Defect(Defect::Untrusted(webpki::Error::UnknownIssuer));
+        let untrusted = EnrollReason::Defect(CredentialsDefect::Untrusted(webpki::Error::UnknownIssuer));
         assert_eq!(busy_pause(seconds(40), &untrusted, Some(now + HOUR), now), seconds(3));
     }
 }

@@ -10,13 +10,13 @@ use tracing::info;
 use super::{Credentials, Settings};
 use crate::{
     config::delivery::{LoopbackUrl, Signal},
-    https::client::{self, Client},
+    https::client::{Client, HttpsError},
 };
 
 #[derive(Debug, thiserror::Error)]
-pub enum Error {
+pub enum ReloadError {
     #[error(transparent)]
-    Call(#[from] client::Error),
+    Call(#[from] HttpsError),
     #[error("the URL answered {0}")]
     Status(StatusCode),
     #[error("can't list the processes: {0}")]
@@ -28,7 +28,7 @@ pub enum Error {
 }
 
 /// Sends the signal and calls the URL, whichever of them are configured.
-pub async fn notify(settings: &Settings, credentials: Option<&Credentials>) -> Result<(), Error> {
+pub async fn notify(settings: &Settings, credentials: Option<&Credentials>) -> Result<(), ReloadError> {
     let backoff = ExponentialBuilder::new().with_min_delay(Duration::from_millis(250)).with_max_times(4);
     let told = |()| info!("told the app to reload");
     let mut result = Ok(());
@@ -43,16 +43,16 @@ pub async fn notify(settings: &Settings, credentials: Option<&Credentials>) -> R
 
 /// The app's certificate is not verified: the call never leaves the pod, and the app may still serve an
 /// expired one. If the app asks for a client certificate, it gets the pod's own.
-async fn call(LoopbackUrl(url): &LoopbackUrl, credentials: Option<&Credentials>) -> Result<(), Error> {
+async fn call(LoopbackUrl(url): &LoopbackUrl, credentials: Option<&Credentials>) -> Result<(), ReloadError> {
     let request = Request::post(url.as_str()).header(http::header::CONTENT_LENGTH, 0).body(Vec::new());
     let identity = credentials.map(|own| (own.chain.as_slice(), &own.key));
     let send = async { Client::unverified(identity)?.send(request).await };
     let status = send.await?.status();
-    if status.is_success() { Ok(()) } else { Err(Error::Status(status)) }
+    if status.is_success() { Ok(()) } else { Err(ReloadError::Status(status)) }
 }
 
 /// Signals each process of that name, but not its workers, which it reloads itself.
-fn signal(name: &str, signal: Signal) -> Result<(), Error> {
+fn signal(name: &str, signal: Signal) -> Result<(), ReloadError> {
     let signal = match signal {
         Signal::Hup => process::Signal::HUP,
         Signal::Usr1 => process::Signal::USR1,
@@ -61,7 +61,7 @@ fn signal(name: &str, signal: Signal) -> Result<(), Error> {
         Signal::Term => process::Signal::TERM,
     };
     let pids = fs::read_dir("/proc")
-        .map_err(Error::Processes)?
+        .map_err(ReloadError::Processes)?
         .flatten()
         .filter_map(|entry| entry.file_name().to_str()?.parse().ok());
     let others = pids.filter(|&pid| Pid::from_raw(pid) != Some(process::getpid()));
@@ -73,9 +73,9 @@ fn signal(name: &str, signal: Signal) -> Result<(), Error> {
         .filter_map(|(pid, _)| Pid::from_raw(*pid));
     let results: Vec<_> = masters.map(|pid| process::kill_process(pid, signal)).collect();
     match results.first() {
-        None => Err(Error::NoProcess(name.into())),
+        None => Err(ReloadError::NoProcess(name.into())),
         Some(Err(error)) if results.iter().all(Result::is_err) => {
-            Err(Error::Signal { name: name.into(), source: *error })
+            Err(ReloadError::Signal { name: name.into(), source: *error })
         }
         Some(_) => Ok(()),
     }

@@ -4,11 +4,11 @@ use backon::{ConstantBuilder, Retryable};
 use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 
-use super::{Caller, Error, POLL_INTERVAL, Settings, confirm::Confirmer, files, reload};
+use super::{AgentError, Caller, POLL_INTERVAL, Settings, confirm::Confirmer, files, reload};
 use crate::pki::Cert;
 
 /// Writes the first roots. In a new namespace the bundle can take a minute to appear, so the operator is the fallback.
-pub async fn first_roots(settings: &Settings) -> Result<(), Error> {
+pub async fn first_roots(settings: &Settings) -> Result<(), AgentError> {
     if files::load_roots(&settings.dir, &settings.layout).is_some() {
         return Ok(());
     }
@@ -21,7 +21,7 @@ pub async fn first_roots(settings: &Settings) -> Result<(), Error> {
     write(settings, &roots.await?)
 }
 
-pub async fn follow(settings: &Settings) -> Result<(), Error> {
+pub async fn follow(settings: &Settings) -> Result<(), AgentError> {
     first_roots(settings).await?;
     let (mut must_reload, mut confirmer) = (false, Confirmer::default());
     loop {
@@ -41,7 +41,7 @@ pub async fn follow(settings: &Settings) -> Result<(), Error> {
     }
 }
 
-fn write(settings: &Settings, roots: &[Cert]) -> Result<(), Error> {
+fn write(settings: &Settings, roots: &[Cert]) -> Result<(), AgentError> {
     settings.write(&settings.layout.trust_files(roots)?)?;
     info!(count = roots.len(), "wrote the roots");
     Ok(())

@@ -11,18 +11,18 @@ use tokio::{net::TcpStream, time::timeout};
 
 use super::credentials::Credentials;
 use crate::{
-    https::{client, step::FailureKind},
+    https::{client, client::HttpsError, step::FailureKind},
     pki::Cert,
 };
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(2);
 
 #[derive(Debug, thiserror::Error)]
-pub enum Problem {
+pub enum VerifyError {
     #[error("port {0} is closed, so the app's certificate can't be checked")]
     Closed(u16),
     #[error("port {port} speaks no TLS, so the app's certificate can't be checked: {source}")]
-    NotTls { port: u16, source: client::Error },
+    NotTls { port: u16, source: HttpsError },
     #[error(
         "port {port} serves the certificate with serial {}, which expires at {}, and not the one in the pod's files; make the app reload them",
         .served.serial(), .served.not_after
@@ -38,7 +38,7 @@ pub struct Verifier {
     behind_since: Option<Timestamp>,
 }
 
-impl Problem {
+impl VerifyError {
     pub fn kind(&self) -> FailureKind {
         match self {
             Self::Closed(_) => FailureKind::PortClosed,
@@ -56,7 +56,7 @@ impl Verifier {
         port: u16,
         pod_ips: &[IpAddr],
         current: &Credentials,
-    ) -> Result<(), Problem> {
+    ) -> Result<(), VerifyError> {
         let serial = Some(current.leaf.serial());
         if self.served == serial {
             return Ok(());
@@ -80,8 +80,8 @@ fn patience(leaf: &Cert) -> Duration {
     twentieth.clamp(Duration::from_secs(10), Duration::from_mins(1))
 }
 
-async fn compare(port: u16, pod_ips: &[IpAddr], current: &Credentials) -> Result<(), Problem> {
-    let (stream, address) = connect(port, pod_ips).await.ok_or(Problem::Closed(port))?;
+async fn compare(port: u16, pod_ips: &[IpAddr], current: &Credentials) -> Result<(), VerifyError> {
+    let (stream, address) = connect(port, pod_ips).await.ok_or(VerifyError::Closed(port))?;
     // A server with several certificates chooses by the name that it is asked for.
     let names =
         current.leaf.subject().sans.into_iter().flat_map(|name| ServerName::try_from(name.to_string()));
@@ -89,8 +89,8 @@ async fn compare(port: u16, pod_ips: &[IpAddr], current: &Credentials) -> Result
     let served = async {
         Ok(Cert::from_der(client::served_certificate(stream, name, (&current.chain, &current.key)).await?)?)
     };
-    let served = served.await.map_err(|source| Problem::NotTls { port, source })?;
-    if served == current.leaf { Ok(()) } else { Err(Problem::Other { port, served: served.into() }) }
+    let served = served.await.map_err(|source| VerifyError::NotTls { port, source })?;
+    if served == current.leaf { Ok(()) } else { Err(VerifyError::Other { port, served: served.into() }) }
 }
 
 /// An app may listen on loopback alone, or on the pod's address alone.

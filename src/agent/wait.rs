@@ -7,8 +7,8 @@ use jiff::Timestamp;
 use tokio::time::{Instant, sleep};
 
 use super::{
-    Error,
-    credentials::{Defect, Expected},
+    AgentError,
+    credentials::{CredentialsDefect, Expected},
     files,
 };
 use crate::{config::BaseUrl, files::Layout, https::client::Client};
@@ -20,20 +20,20 @@ pub async fn for_files(
     layout: &Layout,
     expected: Option<&Expected>,
     patience: Duration,
-) -> Result<(), Error> {
+) -> Result<(), AgentError> {
     let check = async || match expected {
         Some(expected) => files::load(dir, layout)?.check(expected, Timestamp::now()),
-        None => files::load_roots(dir, layout).map(drop).ok_or(Defect::Incomplete),
+        None => files::load_roots(dir, layout).map(drop).ok_or(CredentialsDefect::Incomplete),
     };
-    until_ok(patience, check).await.map_err(|source| Error::NotYet { dir: dir.into(), source })
+    until_ok(patience, check).await.map_err(|source| AgentError::NotYet { dir: dir.into(), source })
 }
 
 /// A Service starts to route a moment after its pods are ready. Any answer will do, so TLS is not verified.
-pub async fn for_authority(url: &BaseUrl, patience: Duration) -> Result<(), Error> {
+pub async fn for_authority(url: &BaseUrl, patience: Duration) -> Result<(), AgentError> {
     let call = async || {
         Client::unverified(None)?.send(Request::get(format!("{url}/health")).body(Vec::new())).await.map(drop)
     };
-    until_ok(patience, call).await.map_err(|source| Error::NoAuthority { url: url.clone(), source })
+    until_ok(patience, call).await.map_err(|source| AgentError::NoAuthority { url: url.clone(), source })
 }
 
 async fn until_ok<E>(patience: Duration, attempt: impl AsyncFn() -> Result<(), E>) -> Result<(), E> {

@@ -7,7 +7,7 @@ use k8s_openapi::api::{
 use kube::core::ObjectMeta;
 use serde_json::Value;
 
-use super::{Error, Folders, Generated, Objects, command_line};
+use super::{ApiserverConfigError, Folders, Generated, Objects, command_line};
 use crate::{config::yaml, pki::sha256_hex, policy::value_of};
 
 /// Lists the plugins that we added to the flags, so that one that is removed from the file is removed there too.
@@ -23,9 +23,9 @@ pub fn inject(
     container: Option<&str>,
     generated: &Generated,
     objects: &Objects,
-) -> Result<(), Error> {
+) -> Result<(), ApiserverConfigError> {
     if document["kind"] != "Deployment" {
-        return Err(Error::NotADeployment(document["kind"].clone()));
+        return Err(ApiserverConfigError::NotADeployment(document["kind"].clone()));
     }
     let mut deployment: Deployment = yaml::typed(document)?;
     let before = serde_json::to_value(&deployment)?;
@@ -64,9 +64,9 @@ fn edit(
     container: Option<&str>,
     generated: &Generated,
     objects: &Objects,
-) -> Result<(), Error> {
-    let template = &mut deployment.spec.as_mut().ok_or(Error::NoPodTemplate)?.template;
-    let pod = template.spec.as_mut().ok_or(Error::NoPodTemplate)?;
+) -> Result<(), ApiserverConfigError> {
+    let template = &mut deployment.spec.as_mut().ok_or(ApiserverConfigError::NoPodTemplate)?.template;
+    let pod = template.spec.as_mut().ok_or(ApiserverConfigError::NoPodTemplate)?;
     let container = choose(&mut pod.containers, container)?;
     let earlier = value_of(deployment.metadata.annotations.as_ref(), PLUGINS_ANNOTATION).unwrap_or_default();
     let added = set_flags(container, generated, &earlier.split(',').collect::<Vec<_>>())?;
@@ -87,7 +87,7 @@ fn edit(
     for (path, volume) in volumes {
         if let Some(other) = mounts.iter().find(|mount| mount.mount_path == path && mount.name != volume.name)
         {
-            return Err(Error::MountTaken { volume: other.name.clone(), path });
+            return Err(ApiserverConfigError::MountTaken { volume: other.name.clone(), path });
         }
         let mount = VolumeMount {
             name: volume.name.clone(),
@@ -108,11 +108,14 @@ fn edit(
     Ok(())
 }
 
-fn choose<'a>(containers: &'a mut [Container], name: Option<&str>) -> Result<&'a mut Container, Error> {
+fn choose<'a>(
+    containers: &'a mut [Container],
+    name: Option<&str>,
+) -> Result<&'a mut Container, ApiserverConfigError> {
     let present: Vec<_> = containers.iter().map(|container| container.name.clone()).collect();
     let (wanted, any_will_do) = (name.unwrap_or("kube-apiserver"), name.is_none() && present.len() == 1);
     let chosen = containers.iter_mut().find(|container| any_will_do || container.name == wanted);
-    chosen.ok_or_else(|| Error::NoContainer { wanted: wanted.into(), present })
+    chosen.ok_or_else(|| ApiserverConfigError::NoContainer { wanted: wanted.into(), present })
 }
 
 /// Replaces the admission flags, in the form `--flag=value` or `--flag value`. Plugins that were listed
@@ -122,7 +125,7 @@ fn set_flags(
     container: &mut Container,
     generated: &Generated,
     earlier: &[&str],
-) -> Result<Vec<String>, Error> {
+) -> Result<Vec<String>, ApiserverConfigError> {
     let mut flags = generated.flags.clone();
     let mut added: Vec<_> = generated.plugins().map(String::from).collect();
     for words in [&mut container.command, &mut container.args].into_iter().flatten() {
@@ -132,7 +135,7 @@ fn set_flags(
                 .strip_prefix('-')
                 .is_some_and(|options| options.contains('c') && options.chars().all(char::is_alphabetic))
             {
-                return Err(Error::ShellScript);
+                return Err(ApiserverConfigError::ShellScript);
             }
             let (name, value) = word
                 .split_once('=')
@@ -146,7 +149,7 @@ fn set_flags(
                 if values.iter().any(|ours| ours == item) {
                     added.retain(|plugin| plugin != item);
                 } else if !flag.ends_with("-plugins") {
-                    return Err(Error::OtherConfigFile { flag, file: item.into() });
+                    return Err(ApiserverConfigError::OtherConfigFile { flag, file: item.into() });
                 } else if generated.plugins().all(|plugin| plugin != item) {
                     values.push(item.into());
                 }

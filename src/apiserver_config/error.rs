@@ -1,11 +1,11 @@
 //! What can be wrong with a list of plugins, or with the Deployment that it is for.
 
-use crate::{config::yaml, pki};
+use crate::{config::yaml::YamlError, pki::PkiError};
 
 #[derive(Debug, thiserror::Error)]
-pub enum Error {
+pub enum ApiserverConfigError {
     #[error(transparent)]
-    Yaml(#[from] yaml::Error),
+    Yaml(#[from] YamlError),
     #[error(transparent)]
     Json(#[from] serde_json::Error),
     #[error("it is empty; for no plugins, write `enabledPlugins: []`")]
@@ -38,7 +38,7 @@ pub enum Error {
 #[derive(Debug, thiserror::Error)]
 pub enum PluginError {
     #[error("`{key}`: {source}")]
-    Yaml { key: &'static str, source: yaml::Error },
+    Yaml { key: &'static str, source: YamlError },
     #[error("`{0}`: expected keys with values")]
     NotAMap(&'static str),
     #[error("`config`: it needs a map under `imagePolicy`")]
@@ -53,5 +53,5 @@ pub enum PluginError {
     #[error("`{0}`: it is not PEM in base64")]
     NotBase64(&'static str),
     #[error("`{key}`: {source}")]
-    Pem { key: &'static str, source: pki::Error },
+    Pem { key: &'static str, source: PkiError },
 }

@@ -8,7 +8,7 @@ mod plugin;
 use std::collections::BTreeMap;
 
 pub use deployment::inject;
-pub use error::Error;
+pub use error::ApiserverConfigError;
 pub use objects::Objects;
 use serde::{Deserialize, Serialize};
 
@@ -70,32 +70,32 @@ impl Folders {
 }
 
 impl Plugins {
-    pub fn parse(bytes: &[u8]) -> Result<Self, Error> {
+    pub fn parse(bytes: &[u8]) -> Result<Self, ApiserverConfigError> {
         // Empty input usually means that an earlier command in a pipe has failed, and it would remove every plugin.
         if yaml::documents(bytes)?.is_empty() {
-            return Err(Error::Empty);
+            return Err(ApiserverConfigError::Empty);
         }
         let plugins: Self = yaml::settings(bytes)?;
         let mut seen = Vec::new();
         for name in plugins.enabled_plugins.iter().map(|plugin| &plugin.name).chain(&plugins.disabled_plugins)
         {
             if name.is_empty() || name.len() > 200 || !name.bytes().all(|c| c.is_ascii_alphanumeric()) {
-                return Err(Error::PluginName(name.clone()));
+                return Err(ApiserverConfigError::PluginName(name.clone()));
             }
             // File names are in lower case, so two spellings would share a file.
             if seen.contains(&name.to_ascii_lowercase()) {
-                return Err(Error::RepeatedPlugin(name.clone()));
+                return Err(ApiserverConfigError::RepeatedPlugin(name.clone()));
             }
             seen.push(name.to_ascii_lowercase());
         }
         Ok(plugins)
     }
 
-    pub fn generate(&self, folders: &Folders) -> Result<Generated, Error> {
+    pub fn generate(&self, folders: &Folders) -> Result<Generated, ApiserverConfigError> {
         let (mut configs, mut kubeconfigs, mut index) = (BTreeMap::new(), BTreeMap::new(), Vec::new());
         for plugin in &self.enabled_plugins {
             let stem = plugin.name.to_ascii_lowercase();
-            let in_plugin = |source| Error::Plugin { name: plugin.name.clone(), source };
+            let in_plugin = |source| ApiserverConfigError::Plugin { name: plugin.name.clone(), source };
             let mut kubeconfig_path = None;
             if let Some(kubeconfig) = plugin.kubeconfig().map_err(in_plugin)? {
                 let file = format!("{stem}-kubeconfig.yaml");

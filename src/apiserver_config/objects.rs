@@ -7,7 +7,7 @@ use k8s_openapi::{
 use kube::core::ObjectMeta;
 use serde::Serialize;
 
-use super::{Error, Generated};
+use super::{ApiserverConfigError, Generated};
 use crate::pki::sha256_hex;
 
 const COLLECTABLE_LABEL: &str = "resources.gardener.cloud/garbage-collectable-reference";
@@ -25,7 +25,11 @@ pub struct ObjectName<'a> {
 
 impl Objects {
     /// Each name ends in a hash of keys and contents, so a change makes a new object and rolls the API server.
-    pub fn new(generated: &Generated, prefix: &str, namespace: Option<&str>) -> Result<Self, Error> {
+    pub fn new(
+        generated: &Generated,
+        prefix: &str,
+        namespace: Option<&str>,
+    ) -> Result<Self, ApiserverConfigError> {
         let configs = generated.configs.clone();
         let encode = |(file, text): (&String, &String)| (file.clone(), ByteString(text.clone().into()));
         let kubeconfigs = generated.kubeconfigs.iter().map(encode).collect();
@@ -50,7 +54,7 @@ impl Objects {
             .map(|(kind, metadata)| ObjectName { kind, name: metadata.name.as_deref().unwrap_or_default() })
     }
 
-    pub fn documents(&self) -> Result<[serde_json::Value; 2], Error> {
+    pub fn documents(&self) -> Result<[serde_json::Value; 2], ApiserverConfigError> {
         Ok([serde_json::to_value(&self.config_map)?, serde_json::to_value(&self.secret)?])
     }
 }
@@ -63,7 +67,11 @@ impl ObjectName<'_> {
     }
 }
 
-fn metadata(stem: &str, namespace: Option<&str>, data: &impl Serialize) -> Result<ObjectMeta, Error> {
+fn metadata(
+    stem: &str,
+    namespace: Option<&str>,
+    data: &impl Serialize,
+) -> Result<ObjectMeta, ApiserverConfigError> {
     Ok(ObjectMeta {
         name: Some(format!("{stem}-{:.8}", sha256_hex(&serde_json::to_vec(data)?))),
         namespace: namespace.map(String::from),

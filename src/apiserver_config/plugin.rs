@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 use super::{API_VERSION, error::PluginError};
 use crate::{
     config::yaml,
-    pki::{self, Cert, PrivateKey},
+    pki::{Cert, PkiError, PrivateKey},
 };
 
 const WEBHOOK_KIND: &str = "WebhookAdmissionConfiguration";
@@ -54,13 +54,13 @@ struct KubeconfigHolder(Map<String, Value>);
 
 #[derive(Deserialize)]
 struct Kubeconfig {
-    users: Vec<Entry>,
+    users: Vec<KubeconfigEntry>,
     #[serde(default)]
-    clusters: Vec<Entry>,
+    clusters: Vec<KubeconfigEntry>,
 }
 
 #[derive(Deserialize)]
-struct Entry {
+struct KubeconfigEntry {
     #[serde(default, rename = "user", alias = "cluster")]
     data: InlineData,
 }
@@ -108,7 +108,7 @@ impl Plugin {
         let Kubeconfig { users, clusters } =
             yaml::typed(&whole).map_err(|source| PluginError::Yaml { key: "kubeconfig", source })?;
         // The API server would only find out at its first call, and fail every admission from then on.
-        for Entry { data } in users.into_iter().chain(clusters) {
+        for KubeconfigEntry { data } in users.into_iter().chain(clusters) {
             check_pem("client-certificate-data", data.certificate, Cert::from_pem)?;
             check_pem("client-key-data", data.key, PrivateKey::from_pem)?;
             check_pem("certificate-authority-data", data.ca, Cert::from_pem)?;
@@ -169,7 +169,7 @@ fn typed<T: DeserializeOwned>(entries: Map<String, Value>) -> serde_json::Result
 fn check_pem<T>(
     key: &'static str,
     data: Option<String>,
-    parse: fn(&[u8]) -> Result<T, pki::Error>,
+    parse: fn(&[u8]) -> Result<T, PkiError>,
 ) -> Result<(), PluginError> {
     let Some(data) = data else { return Ok(()) };
     let pem =

@@ -5,7 +5,7 @@ use crate::pki::sha256_hex;
 
 const KUBECONFIG: &str = "kubeconfig: {kind: Config, users: []}";
 
-fn generate(input: &str) -> Result<Generated, Error> {
+fn generate(input: &str) -> Result<Generated, ApiserverConfigError> {
     Plugins::parse(input.as_bytes())?.generate(&Folders::mounted())
 }
 
@@ -104,7 +104,7 @@ fn injects_into_the_right_container_once() {
 }
 
 /// The API server's Deployment, after one injection for each of `inputs`.
-fn injected(command: &str, inputs: &[&str]) -> Result<Value, Error> {
+fn injected(command: &str, inputs: &[&str]) -> Result<Value, ApiserverConfigError> {
     let container = json!({"name": "api", "command": command.split(' ').collect::<Value>()});
     let mut deployment =
         json!({"kind": "Deployment", "spec": {"template": {"spec": {"containers": [container]}}}});

@@ -6,8 +6,8 @@ use actix_web::{
 };
 
 use crate::{
-    https::{body, step::Problem},
-    issuance::{self, ErrorKind},
+    https::{body::BodyError, step::Problem},
+    issuance::{ErrorKind, IssuanceError},
     text::message,
 };
 
@@ -18,12 +18,12 @@ pub enum ApiError {
     #[error("no root has this fingerprint")]
     NoRoot,
     #[error(transparent)]
-    Body(#[from] body::Error),
+    Body(#[from] BodyError),
     // serde's own message could quote a token.
     #[error("the body is not a JSON object of strings (line {line}, column {column})")]
     Json { line: usize, column: usize },
     #[error(transparent)]
-    Issuance(#[from] issuance::Error),
+    Issuance(#[from] IssuanceError),
 }
 
 impl ApiError {

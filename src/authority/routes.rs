@@ -26,7 +26,7 @@ use crate::{
 /// How long a large body may wait for memory.
 const QUEUE_DEADLINE: Duration = Duration::from_secs(2);
 
-type Answer = Result<HttpResponse, ApiError>;
+type RouteResult = Result<HttpResponse, ApiError>;
 
 pub fn routes(authority: Authority) -> impl Fn(&mut ServiceConfig) + Clone + Send {
     let authority = Data::new(authority);
@@ -44,7 +44,7 @@ pub fn routes(authority: Authority) -> impl Fn(&mut ServiceConfig) + Clone + Sen
             .service(at("/version").get(async || web::Json(json!({"version": env!("CARGO_PKG_VERSION")}))))
             .service(at("/root/{fingerprint}").get(root))
             .service(at("/health").get(async || web::Json(json!({"status": "ok"}))))
-            .default_service(web::to(async || Answer::Err(ApiError::NoRoute)));
+            .default_service(web::to(async || RouteResult::Err(ApiError::NoRoute)));
     }
 }
 
@@ -60,13 +60,13 @@ async fn roots_pem(authority: Data<Authority>) -> HttpResponse {
         .body(Cert::bundle(authority.issuance.issuer().roots.published()))
 }
 
-async fn root(authority: Data<Authority>, fingerprint: Path<String>) -> Answer {
+async fn root(authority: Data<Authority>, fingerprint: Path<String>) -> RouteResult {
     let (wanted, issuer) = (fingerprint.replace('-', "").to_ascii_lowercase(), authority.issuance.issuer());
     let root = issuer.roots.published().iter().find(|root| root.fingerprint() == wanted);
     Ok(HttpResponse::Ok().json(RootResponse { ca: root.ok_or(ApiError::NoRoot)?.to_pem() }))
 }
 
-async fn sign(authority: Data<Authority>, http: HttpRequest, payload: Payload) -> Answer {
+async fn sign(authority: Data<Authority>, http: HttpRequest, payload: Payload) -> RouteResult {
     let (body, _memory): (SignRequest, _) = authority.read(&http, payload).await?;
     let credential = Credential::Token { token: body.ott.as_deref(), pod_name: header(&http, POD_HEADER) };
     let [not_before, not_after] =
@@ -79,24 +79,24 @@ async fn sign(authority: Data<Authority>, http: HttpRequest, payload: Payload) -
         .await
 }
 
-async fn enroll(authority: Data<Authority>, http: HttpRequest, payload: Payload) -> Answer {
+async fn enroll(authority: Data<Authority>, http: HttpRequest, payload: Payload) -> RouteResult {
     let (body, _memory): (SignRequest, _) = authority.read(&http, payload).await?;
     authority.respond(&http, authority.request(&http, bearer(&http), Some(&body.csr))).await
 }
 
-async fn rekey(authority: Data<Authority>, http: HttpRequest, payload: Payload) -> Answer {
+async fn rekey(authority: Data<Authority>, http: HttpRequest, payload: Payload) -> RouteResult {
     let (body, _memory): (SignRequest, _) = authority.read(&http, payload).await?;
     let credential = Credential::Certificate(client_certificate(&http));
     authority.respond(&http, authority.request(&http, credential, Some(&body.csr))).await
 }
 
-async fn renew(authority: Data<Authority>, http: HttpRequest) -> Answer {
+async fn renew(authority: Data<Authority>, http: HttpRequest) -> RouteResult {
     authority
         .respond(&http, authority.request(&http, Credential::Certificate(client_certificate(&http)), None))
         .await
 }
 
-async fn report(authority: Data<Authority>, http: HttpRequest, payload: Payload) -> Answer {
+async fn report(authority: Data<Authority>, http: HttpRequest, payload: Payload) -> RouteResult {
     let (report, _memory) = authority.read(&http, payload).await?;
     authority.recorder().report(&authority.authenticator, bearer(&http), &report).await?;
     Ok(HttpResponse::Ok().json(json!({"status": "ok"})))
@@ -128,7 +128,7 @@ impl Authority {
         Recorder { issuance: &self.issuance, events: &self.events }
     }
 
-    async fn respond(&self, http: &HttpRequest, mut request: PodRequest<'_>) -> Answer {
+    async fn respond(&self, http: &HttpRequest, mut request: PodRequest<'_>) -> RouteResult {
         let outcome = self.issuance.issue(&mut request).await.map(|(chain, ())| chain);
         if let Some((pod, _place)) = request.found {
             self.recorder().outcome(&pod, outcome.as_deref()).await;

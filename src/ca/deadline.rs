@@ -50,7 +50,7 @@ impl Deadline {
 mod tests {
     use super::*;
     use crate::{
-        ca::{CaSigner, Facts, Next, Offer, Stored, decide, orders, rotation::Schedule},
+        ca::{CaFacts, CaSigner, NextSigner, Offer, Stored, decide, orders, rotation::Schedule},
         config::Config,
     };
 
@@ -60,7 +60,7 @@ mod tests {
             (Timestamp::constant(1_800_000_000, 0), Schedule::workload(&Config::parse(b"").unwrap()));
         let mut stored = Stored::new(schedule.create(start).unwrap());
         orders::rotate(&schedule, &mut stored, Some(Duration::from_mins(15)), start).unwrap();
-        let facts = Facts {
+        let facts = CaFacts {
             authority: &"gatehouse".parse().unwrap(),
             is_current: true,
             offer: Offer::NothingNew,
@@ -81,7 +81,7 @@ mod tests {
         let (start, minutes) = (Timestamp::UNIX_EPOCH, Duration::from_mins);
         let (deadline, signer) = (Deadline::new(minutes(20), start), CaSigner::Absent { roots: Vec::new() });
         let retiring = Ca::new(signer.clone());
-        let publishing = Ca { next: Some(Next { signer, switch_at: None }), ..retiring.clone() };
+        let publishing = Ca { next: Some(NextSigner { signer, switch_at: None }), ..retiring.clone() };
         let ends = |ca, is_complete, awaited, elapsed| {
             let evidence = Evidence { is_complete, awaited_for: minutes(awaited) };
             deadline.ends_stage(ca, evidence, start + minutes(elapsed))

@@ -5,16 +5,16 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::{
-    Ca, CaSigner, Source, Stored,
+    Ca, CaSigner, SignerSource, Stored,
     deadline::Evidence,
     holdup::LastingSecret,
     import,
     notes::Note,
-    rotation::{self, Progress, Schedule, Step},
+    rotation::{self, RotationProgress, RotationStep, Schedule},
 };
-use crate::pki::{self, Cert, Name};
+use crate::pki::{Cert, Name, PkiError};
 
-pub struct Facts<'a> {
+pub struct CaFacts<'a> {
     /// The name by which pods reach the operator.
     pub authority: &'a Name,
     /// Whether the leader is of the Deployment's current rollout. This is needed only if its config is not the wanted one.
@@ -43,18 +43,18 @@ pub enum Offer {
 }
 
 /// One write to the Secret.
-pub struct Change {
+pub struct CaChange {
     pub stored: Stored,
     /// This is `None` if the signers and the roots stay as they are.
-    pub step: Option<Step>,
+    pub step: Option<RotationStep>,
 }
 
 pub fn decide(
     own: &Schedule,
     before: &Stored,
-    facts: &Facts<'_>,
+    facts: &CaFacts<'_>,
     now: Timestamp,
-) -> Result<Option<Change>, pki::Error> {
+) -> Result<Option<CaChange>, PkiError> {
     let mut stored = before.clone();
     if facts.is_current && !own.is_serving {
         stored.want(&own.wanted, now);
@@ -62,18 +62,22 @@ pub fn decide(
     if let Offer::Revoked(cert) = &facts.offer {
         stored.withdraw(cert, true);
     }
-    let canceled = stored.cancel_unwanted().then_some(Step::Cancel);
+    let canceled = stored.cancel_unwanted().then_some(RotationStep::Cancel);
     let schedule = &own.following(&stored, facts.lasting.as_ref().map(|it| it.until));
 
     // A leader from an older rollout asks a source that is no longer wanted. An import needs no source.
     let is_wanted = schedule.wanted.source == own.wanted.source;
-    let is_heard = is_wanted || schedule.wanted.source == Source::Imported;
+    let is_heard = is_wanted || schedule.wanted.source == SignerSource::Imported;
     let offer = if is_heard { hear_source(schedule, &mut stored, facts, now) } else { Offer::Unknown };
     let renewed = if is_wanted { None } else { renew_in_place(schedule, &mut stored, &facts.offer, now) };
     let source_works = matches!(offer, Offer::NothingNew | Offer::Signer(_));
     let ends_wait = ends_wait(before, facts, now) && canceled.is_none();
-    let progress =
-        Progress { is_published: facts.is_published, unable_for: facts.unable_for, source_works, ends_wait };
+    let progress = RotationProgress {
+        is_published: facts.is_published,
+        unable_for: facts.unable_for,
+        source_works,
+        ends_wait,
+    };
     let step = take_step(schedule, &mut stored, offer, progress, now)?.or(renewed).or(canceled);
     stored.note_retired(&before.ca);
     stored.advance_withdrawn(schedule, facts.has_moved, now);
@@ -82,7 +86,7 @@ pub fn decide(
         .deadline
         .take_if(|_| !stored.ca.is_changing() || stored.ca.newest().roots() != before.ca.newest().roots());
 
-    if schedule.wanted.source == Source::Imported {
+    if schedule.wanted.source == SignerSource::Imported {
         import::request(&mut stored)?;
     } else {
         stored.notes.set(Note::Request, None);
@@ -92,16 +96,16 @@ pub fn decide(
         date_stage(&before.ca, &mut stored, now);
     }
     explain_waits(schedule, before, &mut stored, step, facts, now);
-    Ok((stored != *before).then_some(Change { stored, step }))
+    Ok((stored != *before).then_some(CaChange { stored, step }))
 }
 
-fn ends_wait(stored: &Stored, facts: &Facts<'_>, now: Timestamp) -> bool {
+fn ends_wait(stored: &Stored, facts: &CaFacts<'_>, now: Timestamp) -> bool {
     stored.deadline.is_some_and(|it| it.ends_stage(&stored.ca, facts.evidence, now))
 }
 
 /// Notes whether the source works, and returns what it has for us.
-fn hear_source(schedule: &Schedule, stored: &mut Stored, facts: &Facts<'_>, now: Timestamp) -> Offer {
-    if schedule.wanted.source == Source::Imported {
+fn hear_source(schedule: &Schedule, stored: &mut Stored, facts: &CaFacts<'_>, now: Timestamp) -> Offer {
+    if schedule.wanted.source == SignerSource::Imported {
         return import::accept(stored, facts.authority, now).map_or(Offer::NothingNew, Offer::Signer);
     }
     match &facts.offer {
@@ -118,7 +122,7 @@ fn renew_in_place(
     Stored { ca, notes, .. }: &mut Stored,
     offer: &Offer,
     now: Timestamp,
-) -> Option<Step> {
+) -> Option<RotationStep> {
     let Offer::Signer(signer) = offer else { return None };
     let is_renewal =
         signer.source() == ca.signer.source() && signer.roots() == ca.signer.roots() && *signer != ca.signer;
@@ -128,30 +132,30 @@ fn renew_in_place(
     *ca = Ca { next: ca.next.take(), ..renewed };
     // A switch that the signer's expiry had brought forward can wait again.
     ca.next.as_mut().and_then(|next| next.switch_at.take_if(|at| Some(*at) < notes.time(Note::TrustedBy)));
-    Some(Step::RenewIntermediate)
+    Some(RotationStep::RenewIntermediate)
 }
 
 fn take_step(
     schedule: &Schedule,
     stored: &mut Stored,
     offer: Offer,
-    progress: Progress,
+    progress: RotationProgress,
     now: Timestamp,
-) -> Result<Option<Step>, pki::Error> {
+) -> Result<Option<RotationStep>, PkiError> {
     let ca = &stored.ca;
     if ca.next.is_some()
-        && ca.newest().source() != Some(Source::BuiltIn)
+        && ca.newest().source() != Some(SignerSource::BuiltIn)
         && stored.notes.names_root_of(Note::SetAside, ca)
     {
         stored.set_aside(ca.newest().clone(), now);
-        return Ok(Some(Step::SetAside));
+        return Ok(Some(RotationStep::SetAside));
     }
     let proposed = if let Offer::Signer(signer) = offer { schedule.propose(ca, signer, now) } else { None };
     let (step, after) = match proposed {
-        Some(after) => (Step::Propose, Some(after)),
+        Some(after) => (RotationStep::Propose, Some(after)),
         None if let Some(step) = schedule.due(ca, progress, now) => (step, schedule.take(step, ca, now)?),
         None if stored.is_withdrawn(&ca.signer) && ca.signer.limit().is_some_and(|it| it.not_after > now) => {
-            (Step::RenewIntermediate, schedule.take(Step::RenewIntermediate, ca, now)?)
+            (RotationStep::RenewIntermediate, schedule.take(RotationStep::RenewIntermediate, ca, now)?)
         }
         None => return Ok(None),
     };
@@ -173,8 +177,8 @@ fn explain_waits(
     schedule: &Schedule,
     before: &Stored,
     after: &mut Stored,
-    step: Option<Step>,
-    facts: &Facts<'_>,
+    step: Option<RotationStep>,
+    facts: &CaFacts<'_>,
     now: Timestamp,
 ) {
     let Stored { ca, notes, .. } = after;
@@ -198,7 +202,7 @@ fn explain_waits(
     notes.set_time(Note::TrustedBy, trusted_by.filter(|_| is_scheduled(ca)));
     // An app that lacks the new root has a certificate from an old one, unless it is only just starting.
     let last_app = ca.retiring.as_ref().map(|old| old.retire_at).max(Some(now + schedule.overlap()));
-    let is_new_root = step == Some(Step::Switch) && !rotation::is_trusted(&before.ca, &ca.signer);
+    let is_new_root = step == Some(RotationStep::Switch) && !rotation::is_trusted(&before.ca, &ca.signer);
     // A deadline is the admin's word that there are no such apps.
     let cut_short = trusted_by
         .min(last_app)
@@ -217,7 +221,7 @@ pub fn in_care_of<'a>(own: &Schedule, stored: &'a Stored) -> Option<&'a CaSigner
 
 /// Whether to ask Vault for an intermediate to follow `newest`. That is due when a third of its life is left, counted to
 /// the earliest expiry in the chain, since Vault may sign an intermediate that outlives its issuer.
-pub fn needs_intermediate(newest: &CaSigner, vault: &Source, now: Timestamp) -> bool {
+pub fn needs_intermediate(newest: &CaSigner, vault: &SignerSource, now: Timestamp) -> bool {
     let life = newest.issuing_cert().zip(newest.limit()).filter(|_| newest.source().as_ref() == Some(vault));
     life.is_none_or(|(issuing, limit)| {
         now >= limit.not_after - limit.not_after.duration_since(issuing.not_before) / 3

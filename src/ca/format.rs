@@ -9,8 +9,8 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use serde_json::json;
 
-use super::{Ca, CaSigner, Next, Retiring};
-use crate::pki::{BadLayout, CaKeyPair, Cert, Error, PrivateKey};
+use super::{Ca, CaSigner, NextSigner, Retiring};
+use crate::pki::{BadLayout, CaKeyPair, Cert, PkiError, PrivateKey};
 
 type Entries = BTreeMap<String, String>;
 
@@ -33,7 +33,7 @@ impl Ca {
         }
         let other = match (&self.next, &self.retiring) {
             (None, None) => None,
-            (Some(Next { signer: CaSigner::BuiltIn { root, .. }, .. }), None) => {
+            (Some(NextSigner { signer: CaSigner::BuiltIn { root, .. }, .. }), None) => {
                 Some(("next-root", &root.cert, &root.key))
             }
             (None, Some(Retiring { roots, root_key: Some(key), .. })) => {
@@ -64,8 +64,8 @@ impl Ca {
         entries.into_iter().filter_map(|(name, text)| Some((name.into(), text?))).collect()
     }
 
-    pub fn decode<'a>(get: impl Fn(&str) -> Option<&'a [u8]>) -> Result<Self, Error> {
-        let reader = Reader(&get);
+    pub fn decode<'a>(get: impl Fn(&str) -> Option<&'a [u8]>) -> Result<Self, PkiError> {
+        let reader = EntryReader(&get);
         let ca = match reader.text("format")?.as_str() {
             "1" => reader.built_in()?,
             "2" => reader.any()?,
@@ -76,10 +76,10 @@ impl Ca {
     }
 }
 
-struct Reader<'a, 'b>(&'b dyn Fn(&str) -> Option<&'a [u8]>);
+struct EntryReader<'a, 'b>(&'b dyn Fn(&str) -> Option<&'a [u8]>);
 
-impl Reader<'_, '_> {
-    fn built_in(&self) -> Result<Ca, Error> {
+impl EntryReader<'_, '_> {
+    fn built_in(&self) -> Result<Ca, PkiError> {
         let has =
             |name: &str| ["crt", "key"].iter().any(|suffix| self.0(&format!("{name}.{suffix}")).is_some());
         let (mut next, mut retiring) = (None, None);
@@ -107,10 +107,10 @@ impl Reader<'_, '_> {
         Ok(Ca { next, retiring, ..Ca::new(CaSigner::BuiltIn { root, intermediate: Some(intermediate) }) })
     }
 
-    fn any(&self) -> Result<Ca, Error> {
+    fn any(&self) -> Result<Ca, PkiError> {
         // serde's message could quote a key.
         let signer = |name| {
-            Ok::<_, Error>(serde_json::from_str(&self.text(name)?).map_err(|_| BadLayout::Entry(name))?)
+            Ok::<_, PkiError>(serde_json::from_str(&self.text(name)?).map_err(|_| BadLayout::Entry(name))?)
         };
         let retiring = |name| {
             let root_key = self.optional("previous-root.key", |name| self.key(name))?;
@@ -127,11 +127,11 @@ impl Reader<'_, '_> {
         })
     }
 
-    fn next(&self, signer: CaSigner) -> Result<Next, Error> {
-        Ok(Next { signer, switch_at: self.optional("switch-at", |name| self.time(name))? })
+    fn next(&self, signer: CaSigner) -> Result<NextSigner, PkiError> {
+        Ok(NextSigner { signer, switch_at: self.optional("switch-at", |name| self.time(name))? })
     }
 
-    fn key_pair(&self, name: &'static str) -> Result<CaKeyPair, Error> {
+    fn key_pair(&self, name: &'static str) -> Result<CaKeyPair, PkiError> {
         let (cert, key) =
             (self.certs(&format!("{name}.crt"))?.swap_remove(0), self.key(&format!("{name}.key"))?);
         if cert.certifies(&key) { Ok(CaKeyPair { cert, key }) } else { Err(BadLayout::WrongKey(name).into()) }
@@ -140,24 +140,24 @@ impl Reader<'_, '_> {
     fn optional<T>(
         &self,
         name: &'static str,
-        read: impl FnOnce(&'static str) -> Result<T, Error>,
-    ) -> Result<Option<T>, Error> {
+        read: impl FnOnce(&'static str) -> Result<T, PkiError>,
+    ) -> Result<Option<T>, PkiError> {
         self.0(name).map(|_| read(name)).transpose()
     }
 
-    fn certs(&self, name: &str) -> Result<Vec<Cert>, Error> {
+    fn certs(&self, name: &str) -> Result<Vec<Cert>, PkiError> {
         Cert::all_from_pem(self.bytes(name)?).map_err(|error| error.within(name))
     }
 
-    fn key(&self, name: &str) -> Result<PrivateKey, Error> {
+    fn key(&self, name: &str) -> Result<PrivateKey, PkiError> {
         PrivateKey::from_pem(self.bytes(name)?).map_err(|error| error.within(name))
     }
 
-    fn time(&self, name: &'static str) -> Result<Timestamp, Error> {
+    fn time(&self, name: &'static str) -> Result<Timestamp, PkiError> {
         Ok(self.text(name)?.parse().map_err(|_| BadLayout::Time(name))?)
     }
 
-    fn text(&self, name: &str) -> Result<String, Error> {
+    fn text(&self, name: &str) -> Result<String, PkiError> {
         Ok(String::from_utf8_lossy(self.bytes(name)?.trim_ascii()).into())
     }
 
@@ -183,14 +183,17 @@ mod tests {
         Ca::new(CaSigner::BuiltIn { intermediate: Some(key_pair(Some(&root))), root })
     }
 
-    fn decode(data: &Entries) -> Result<Ca, Error> {
+    fn decode(data: &Entries) -> Result<Ca, PkiError> {
         Ca::decode(|key| data.get(key).map(String::as_bytes))
     }
 
     #[test]
     fn each_stage_of_a_built_in_ca_has_the_keys_of_format_1() {
         let next = |switch_at| {
-            Some(Next { signer: CaSigner::BuiltIn { root: key_pair(None), intermediate: None }, switch_at })
+            Some(NextSigner {
+                signer: CaSigner::BuiltIn { root: key_pair(None), intermediate: None },
+                switch_at,
+            })
         };
         let old = key_pair(None);
         let retiring = Some(Retiring { roots: vec![old.cert], root_key: Some(old.key), retire_at: NOW });

@@ -3,8 +3,8 @@
 
 use jiff::Timestamp;
 
-use super::{Ca, CaSigner, HeldKey, Material, Source, Stored, notes::Note};
-use crate::pki::{self, BadCa, Cert, Csr, KeyType, Name, PrivateKey};
+use super::{Ca, CaSigner, HeldKey, Material, SignerSource, Stored, notes::Note};
+use crate::pki::{BadCa, Cert, Csr, KeyType, Name, PkiError, PrivateKey};
 
 const WAITING: &str = "`ca.imported` is set, and nothing is imported yet; run `gatehouse ca request`, have it signed, and run `gatehouse ca import`";
 
@@ -17,7 +17,7 @@ pub fn accept(Stored { ca, notes, .. }: &mut Stored, authority: &Name, now: Time
 }
 
 /// Keeps a CSR ready. Its key stays until its intermediate is in use, so that canceling a change of issuer loses no key.
-pub fn request(Stored { ca, notes, .. }: &mut Stored) -> Result<(), pki::Error> {
+pub fn request(Stored { ca, notes, .. }: &mut Stored) -> Result<(), PkiError> {
     let unused = ca.request_key.take().filter(|key| imported(&ca.signer).is_none_or(|held| held.key != *key));
     let key = ca.request_key.insert(unused.map_or_else(|| PrivateKey::generate(KeyType::EcP256), Ok)?);
     if !notes
@@ -33,16 +33,16 @@ pub fn request(Stored { ca, notes, .. }: &mut Stored) -> Result<(), pki::Error> 
 }
 
 fn imported(signer: &CaSigner) -> Option<&HeldKey> {
-    signer.held().filter(|held| held.source == Source::Imported)
+    signer.held().filter(|held| held.source == SignerSource::Imported)
 }
 
 /// Certificates that are in use already may be left out, and the same file may be imported twice.
-fn signer_for(pem: &str, ca: &Ca, authority: &Name, now: Timestamp) -> Result<HeldKey, pki::Error> {
+fn signer_for(pem: &str, ca: &Ca, authority: &Name, now: Timestamp) -> Result<HeldKey, PkiError> {
     let certs = Cert::all_from_pem(pem.as_bytes())?;
     let held = [ca.newest(), &ca.signer].map(imported);
     let mut keys = ca.request_key.iter().chain(held.iter().flatten().map(|held| &held.key));
     let key = keys.find(|key| certs.iter().any(|cert| cert.certifies(*key))).ok_or(BadCa::NotRequested)?;
-    let (mut material, in_use) = (Material::new(Source::Imported, key.clone(), certs), ca.in_use());
+    let (mut material, in_use) = (Material::new(SignerSource::Imported, key.clone(), certs), ca.in_use());
     material.assemble(&in_use, authority, now).or_else(|_| {
         let known = in_use.intermediates.iter().chain(&in_use.roots);
         material.certs.extend(known.filter(|cert| !cert.certifies(key)).cloned());

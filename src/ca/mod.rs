@@ -23,7 +23,7 @@ mod stored;
 pub mod supplied;
 mod withdrawn;
 
-pub use decide::{Change, Facts, Offer, decide, in_care_of, needs_intermediate};
+pub use decide::{CaChange, CaFacts, Offer, decide, in_care_of, needs_intermediate};
 pub use material::Material;
-pub use state::{Ca, CaSigner, HeldKey, Next, Retiring, Source, StepCaAccess};
+pub use state::{Ca, CaSigner, HeldKey, NextSigner, Retiring, SignerSource, StepCaAccess};
 pub use stored::Stored;

@@ -5,15 +5,15 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::{
-    CaSigner, Source, Stored,
+    CaSigner, SignerSource, Stored,
     deadline::Deadline,
     notes::Note,
-    rotation::{Schedule, Step},
+    rotation::{RotationStep, Schedule},
 };
-use crate::pki;
+use crate::pki::PkiError;
 
 #[derive(Debug, thiserror::Error)]
-pub enum Refusal {
+pub enum OrderRefusal {
     #[error("the CA is your own (`ca.secretName`); to rotate it, put the new CA in that Secret")]
     SuppliedRoot,
     #[error(
@@ -45,7 +45,7 @@ pub enum Refusal {
     #[error("there is no intermediate yet; `gatehouse status` says why")]
     NoIntermediate,
     #[error(transparent)]
-    Pki(#[from] pki::Error),
+    Pki(#[from] PkiError),
 }
 
 /// Starts a rotation unless one is under way, and returns whether it did.
@@ -54,17 +54,17 @@ pub fn rotate(
     stored: &mut Stored,
     within: Option<Duration>,
     now: Timestamp,
-) -> Result<bool, Refusal> {
+) -> Result<bool, OrderRefusal> {
     let is_new = !stored.ca.is_changing();
     if is_new {
         match schedule.following(stored, None).wanted.source {
-            Source::BuiltIn => {}
-            Source::Supplied(_) => return Err(Refusal::SuppliedRoot),
-            Source::Vault(_) => return Err(Refusal::VaultsRoot),
-            Source::Imported => return Err(Refusal::ImportedRoot),
-            Source::StepCa(_) => return Err(Refusal::StepCa),
+            SignerSource::BuiltIn => {}
+            SignerSource::Supplied(_) => return Err(OrderRefusal::SuppliedRoot),
+            SignerSource::Vault(_) => return Err(OrderRefusal::VaultsRoot),
+            SignerSource::Imported => return Err(OrderRefusal::ImportedRoot),
+            SignerSource::StepCa(_) => return Err(OrderRefusal::StepCa),
         }
-        if let Some(begun) = schedule.take(Step::Begin, &stored.ca, now)? {
+        if let Some(begun) = schedule.take(RotationStep::Begin, &stored.ca, now)? {
             stored.ca = begun;
         }
     }
@@ -78,32 +78,34 @@ pub fn rotate(
 }
 
 /// Withdraws a root that does not sign yet.
-pub fn cancel(Stored { ca, deadline, notes, .. }: &mut Stored, now: Timestamp) -> Result<(), Refusal> {
+pub fn cancel(Stored { ca, deadline, notes, .. }: &mut Stored, now: Timestamp) -> Result<(), OrderRefusal> {
     match (&ca.signer, ca.next.as_ref().map(|next| &next.signer)) {
-        (_, None) if ca.retiring.is_some() => return Err(Refusal::SignsAlready),
-        (_, None) => return Err(Refusal::NothingToCancel),
+        (_, None) if ca.retiring.is_some() => return Err(OrderRefusal::SignsAlready),
+        (_, None) => return Err(OrderRefusal::NothingToCancel),
         (CaSigner::BuiltIn { root, .. }, Some(CaSigner::BuiltIn { .. })) => {
             if now >= root.cert.renewal_due() {
-                return Err(Refusal::RootIsDue);
+                return Err(OrderRefusal::RootIsDue);
             }
         }
-        (_, Some(next)) if next.source() == Some(Source::Imported) => {}
-        (_, Some(next)) => return Err(Refusal::StillOffered(next.to_string())),
+        (_, Some(next)) if next.source() == Some(SignerSource::Imported) => {}
+        (_, Some(next)) => return Err(OrderRefusal::StillOffered(next.to_string())),
     }
     (ca.next, *deadline) = (None, None);
     notes.set(Note::WaitsFor, None);
     Ok(())
 }
 
-pub fn replace_intermediate(stored: &mut Stored) -> Result<(), Refusal> {
+pub fn replace_intermediate(stored: &mut Stored) -> Result<(), OrderRefusal> {
     let ca = &stored.ca;
-    if ca.next.is_some() && [&ca.signer, ca.newest()].iter().any(|it| it.source() != Some(Source::BuiltIn)) {
-        return Err(Refusal::ChangeUnderWay(ca.newest().to_string()));
+    if ca.next.is_some()
+        && [&ca.signer, ca.newest()].iter().any(|it| it.source() != Some(SignerSource::BuiltIn))
+    {
+        return Err(OrderRefusal::ChangeUnderWay(ca.newest().to_string()));
     }
     if matches!(ca.signer, CaSigner::StepCa(_)) {
-        return Err(Refusal::StepCa);
+        return Err(OrderRefusal::StepCa);
     }
-    let cert = ca.signer.issuing_cert().ok_or(Refusal::NoIntermediate)?.clone();
+    let cert = ca.signer.issuing_cert().ok_or(OrderRefusal::NoIntermediate)?.clone();
     // The key of the open request was stored beside the old one. A second run keeps the new request.
     if !stored.is_withdrawn(&ca.signer) && stored.ca.request_key.take().is_some() {
         stored.notes.set(Note::Request, None);

@@ -6,14 +6,14 @@
 
 use jiff::Timestamp;
 
-use super::{Ca, CaSigner, Source, Stored, notes::Note, rotation::Schedule};
-use crate::pki::{self, Cert};
+use super::{Ca, CaSigner, SignerSource, Stored, notes::Note, rotation::Schedule};
+use crate::pki::{Cert, PkiError};
 
 pub const ON_REQUEST: &str = "the admin asked for that";
 
 /// Whether pods still trust the stored CA.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Verdict {
+pub enum RecoveryVerdict {
     Keep,
     /// They don't, for this reason.
     SetAside(&'static str),
@@ -23,14 +23,14 @@ pub enum Verdict {
 /// The config's signer, if it is read from a Secret or from files.
 pub struct Configured {
     pub signer: CaSigner,
-    pub verdict: Verdict,
+    pub verdict: RecoveryVerdict,
     /// Whether it is known to be able to sign. This is needed only if it [`has_same_roots`].
     pub works: bool,
 }
 
 /// A new CA. Unless it is built in, it has no signer until its source offers one, and trusts the roots that this
 /// installation last `published`.
-pub fn create(schedule: &Schedule, published: Vec<Cert>, now: Timestamp) -> Result<Stored, pki::Error> {
+pub fn create(schedule: &Schedule, published: Vec<Cert>, now: Timestamp) -> Result<Stored, PkiError> {
     let ca = if schedule.is_built_in() {
         schedule.create(now)?
     } else {
@@ -42,21 +42,26 @@ pub fn create(schedule: &Schedule, published: Vec<Cert>, now: Timestamp) -> Resu
 /// Whether a replica can start although its source is unusable. A built-in CA that an earlier release wrote may be one
 /// that it left behind.
 pub fn can_start_without_source(stored: &Stored) -> bool {
-    stored.ca.signer.source().is_some_and(|source| source != Source::BuiltIn || stored.wanted.is_some())
+    stored.ca.signer.source().is_some_and(|source| source != SignerSource::BuiltIn || stored.wanted.is_some())
 }
 
 /// `served` are the roots of the replicas that are running, if one has answered.
-pub fn judge(stored: &Stored, configured: &CaSigner, published: &[Cert], served: Option<&[Cert]>) -> Verdict {
+pub fn judge(
+    stored: &Stored,
+    configured: &CaSigner,
+    published: &[Cert],
+    served: Option<&[Cert]>,
+) -> RecoveryVerdict {
     let roots = stored.ca.roots();
     let is_stored = |others: &[Cert]| roots.iter().any(|root| others.contains(root));
     match served {
-        _ if roots.is_empty() || roots == configured.roots() => Verdict::Keep,
-        _ if stored.notes.names_root_of(Note::SetAside, &stored.ca) => Verdict::SetAside(ON_REQUEST),
+        _ if roots.is_empty() || roots == configured.roots() => RecoveryVerdict::Keep,
+        _ if stored.notes.names_root_of(Note::SetAside, &stored.ca) => RecoveryVerdict::SetAside(ON_REQUEST),
         _ if is_stored(configured.roots()) || is_stored(published) || served.is_some_and(is_stored) => {
-            Verdict::Keep
+            RecoveryVerdict::Keep
         }
-        Some(_) => Verdict::SetAside("the running replicas don't use it"),
-        None => Verdict::InDoubt,
+        Some(_) => RecoveryVerdict::SetAside("the running replicas don't use it"),
+        None => RecoveryVerdict::InDoubt,
     }
 }
 
@@ -80,16 +85,18 @@ pub fn start(
     stored.cancel_unwanted();
     let Some(Configured { signer, verdict, works }) = configured else { return stored };
     match verdict {
-        Verdict::SetAside(_) => stored.set_aside(signer, now),
-        Verdict::InDoubt => {
+        RecoveryVerdict::SetAside(_) => stored.set_aside(signer, now),
+        RecoveryVerdict::InDoubt => {
             stored.notes.set(Note::InDoubt, stored.ca.roots().first().map(Cert::fingerprint).as_deref());
         }
-        Verdict::Keep if stored.ca.signer.source().is_none() || works && has_same_roots(&stored, &signer) => {
+        RecoveryVerdict::Keep
+            if stored.ca.signer.source().is_none() || works && has_same_roots(&stored, &signer) =>
+        {
             stored.ca =
                 schedule.following(&stored, None).propose(&stored.ca, signer, now).unwrap_or(stored.ca);
         }
         // Any other change is for the leader.
-        Verdict::Keep => {}
+        RecoveryVerdict::Keep => {}
     }
     stored
 }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     config::IssuerConfig,
-    pki::{BadCa, CaKeyPair, Cert, Error, Flaw, PrivateKey, SigningCa, Usage, path::InUse, verify_chain},
+    pki::{BadCa, CaKeyPair, Cert, Flaw, PkiError, PrivateKey, SigningCa, Usage, path::InUse, verify_chain},
 };
 
 /// The kubelet takes up to a minute and a half to bring a changed ConfigMap to a pod.
@@ -17,7 +17,7 @@ pub const PROPAGATION: Duration = Duration::from_mins(2);
 #[derive(Clone, PartialEq)]
 pub struct Ca {
     pub signer: CaSigner,
-    pub next: Option<Next>,
+    pub next: Option<NextSigner>,
     pub retiring: Option<Retiring>,
     /// Issuing certificates that have signed here before. Their leaves are still credentials.
     pub former_issuers: Vec<Cert>,
@@ -46,7 +46,7 @@ pub enum CaSigner {
 /// A key of ours that someone else has certified.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct HeldKey {
-    pub source: Source,
+    pub source: SignerSource,
     pub key: PrivateKey,
     /// The issuing certificate first.
     pub chain: Vec<Cert>,
@@ -60,7 +60,7 @@ pub struct HeldKey {
 /// Where signers come from.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Source {
+pub enum SignerSource {
     BuiltIn,
     /// The name of the user's Secret.
     Supplied(String),
@@ -85,7 +85,7 @@ pub struct StepCaAccess {
 
 /// A signer that is trusted, but signs nothing yet.
 #[derive(Clone, PartialEq)]
-pub struct Next {
+pub struct NextSigner {
     pub signer: CaSigner,
     /// When it takes over. This is set once everyone has been given its roots.
     pub switch_at: Option<Timestamp>,
@@ -189,11 +189,11 @@ impl Ca {
 }
 
 impl CaSigner {
-    pub fn source(&self) -> Option<Source> {
+    pub fn source(&self) -> Option<SignerSource> {
         match self {
-            Self::BuiltIn { .. } => Some(Source::BuiltIn),
+            Self::BuiltIn { .. } => Some(SignerSource::BuiltIn),
             Self::Key(held) => Some(held.source.clone()),
-            Self::StepCa(access) => Some(Source::StepCa(access.url.clone())),
+            Self::StepCa(access) => Some(SignerSource::StepCa(access.url.clone())),
             Self::Absent { .. } => None,
         }
     }
@@ -243,7 +243,7 @@ impl CaSigner {
     }
 
     /// Returns `None` if its key is not here.
-    pub fn local(&self) -> Result<Option<SigningCa>, Error> {
+    pub fn local(&self) -> Result<Option<SigningCa>, PkiError> {
         let (key, chain) = match self {
             Self::BuiltIn { intermediate, .. } => {
                 let CaKeyPair { cert, key } = intermediate.clone().ok_or(BadCa::Empty)?;
@@ -270,7 +270,7 @@ fn token_key(key: &PrivateKey) -> Vec<u8> {
     key.derive("gatehouse one-time tokens").as_ref().to_vec()
 }
 
-impl From<&IssuerConfig> for Source {
+impl From<&IssuerConfig> for SignerSource {
     fn from(config: &IssuerConfig) -> Self {
         match config {
             IssuerConfig::BuiltIn => Self::BuiltIn,
@@ -285,11 +285,11 @@ impl From<&IssuerConfig> for Source {
 impl fmt::Display for CaSigner {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.source() {
-            Some(Source::BuiltIn) => f.write_str("the built-in CA"),
-            Some(Source::Supplied(name)) => write!(f, "your own CA from Secret `{name}`"),
-            Some(Source::Vault(place)) => write!(f, "an intermediate from Vault at {place}"),
-            Some(Source::Imported) => f.write_str("an imported intermediate"),
-            Some(Source::StepCa(url)) => write!(f, "step-ca at {url}"),
+            Some(SignerSource::BuiltIn) => f.write_str("the built-in CA"),
+            Some(SignerSource::Supplied(name)) => write!(f, "your own CA from Secret `{name}`"),
+            Some(SignerSource::Vault(place)) => write!(f, "an intermediate from Vault at {place}"),
+            Some(SignerSource::Imported) => f.write_str("an imported intermediate"),
+            Some(SignerSource::StepCa(url)) => write!(f, "step-ca at {url}"),
             None => f.write_str("no issuer"),
         }
     }

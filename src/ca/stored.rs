@@ -7,14 +7,14 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::json;
 
 use super::{
-    Ca, CaSigner, Next, Source,
+    Ca, CaSigner, NextSigner, SignerSource,
     deadline::Deadline,
     notes::{Note, Notes},
     state::PROPAGATION,
 };
 use crate::{
     config::duration,
-    pki::{Cert, Error},
+    pki::{Cert, PkiError},
 };
 
 pub const LONGEST_MARGIN: Duration = Duration::from_mins(5);
@@ -63,7 +63,7 @@ pub struct Withdrawn {
 /// What the config of the current rollout asks for.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Wanted {
-    pub source: Source,
+    pub source: SignerSource,
     /// A certificate of up to this lifetime can be issued without a write to the Secret.
     #[serde(rename = "maxCertLifetime", with = "duration")]
     pub longest: Duration,
@@ -84,7 +84,7 @@ impl Stored {
     }
 
     /// An optional entry that can't be read counts as absent, since a later release may have written it.
-    pub fn decode(mut data: Data, notes: Notes) -> Result<Self, Error> {
+    pub fn decode(mut data: Data, notes: Notes) -> Result<Self, PkiError> {
         let ca = Ca::decode(|key| data.get(key).map(Vec::as_slice))?;
         let (wanted, deadline) = (parse(&data, WANTED), parse(&data, DEADLINE));
         let withdrawn = parse(&data, WITHDRAWN).unwrap_or_default();
@@ -137,7 +137,7 @@ impl Stored {
 
     /// Calls off a change to a source that is no longer wanted, and returns whether there was one.
     pub fn cancel_unwanted(&mut self) -> bool {
-        let is_unwanted = |next: &mut Next| {
+        let is_unwanted = |next: &mut NextSigner| {
             self.wanted.as_ref().is_some_and(|it| next.signer.source().as_ref() != Some(&it.source))
         };
         self.ca.next.take_if(is_unwanted).is_some()

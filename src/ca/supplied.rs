@@ -1,12 +1,12 @@
 //! The admin's own CA, from the entries of a `kubernetes.io/tls` Secret.
 
-use super::{Ca, CaSigner, Material, Source};
-use crate::pki::{CertFile, Error, Flaw, PrivateKey};
+use super::{Ca, CaSigner, Material, SignerSource};
+use crate::pki::{CertFile, Flaw, PkiError, PrivateKey};
 
 /// `ca` is what signs now. While an entry is damaged, no root that this Secret has given it is withdrawn.
-pub fn read<'a>(name: &str, entry: impl Fn(&str) -> &'a [u8], ca: Option<&Ca>) -> Result<Material, Error> {
+pub fn read<'a>(name: &str, entry: impl Fn(&str) -> &'a [u8], ca: Option<&Ca>) -> Result<Material, PkiError> {
     let key = PrivateKey::from_pem(entry("tls.key")).map_err(|error| error.within("tls.key"))?;
-    let mut material = Material::new(Source::Supplied(name.into()), key, Vec::new());
+    let mut material = Material::new(SignerSource::Supplied(name.into()), key, Vec::new());
     // Some tools keep the key and the chain in one file.
     material.certs.extend(CertFile::read(entry("tls.key")).unwrap_or_default().certs);
     let is_filled = |name: &&str| !entry(name).trim_ascii().is_empty();

@@ -15,7 +15,7 @@ use crate::{
 };
 
 #[derive(clap::Subcommand)]
-pub enum Command {
+pub enum AgentCommand {
     /// Get the first certificate, then exit
     Bootstrap(Box<Settings>),
     /// Get a certificate if there is none, then keep renewing it; SIGHUP forces a renewal
@@ -42,22 +42,24 @@ pub enum Command {
     },
 }
 
-pub async fn run(command: Command) -> Result<()> {
+pub async fn run(command: AgentCommand) -> Result<()> {
     telemetry::init_logs(LogFormat::Text, LevelFilter::INFO);
     // As process 1 of its container, the agent gets no signal that it doesn't ask for.
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let hangups = signal(SignalKind::hangup())?;
-    let is_renewer = matches!(command, Command::Renew(_));
+    let is_renewer = matches!(command, AgentCommand::Renew(_));
     let failure = match command {
-        Command::Wait { .. } => "gave up waiting",
-        Command::Bootstrap(_) | Command::Renew(_) => "can't get a certificate",
+        AgentCommand::Wait { .. } => "gave up waiting",
+        AgentCommand::Bootstrap(_) | AgentCommand::Renew(_) => "can't get a certificate",
     };
     let work = async {
         match command {
-            Command::Bootstrap(settings) => agent::bootstrap(&settings).await,
-            Command::Renew(settings) => agent::renew(&settings, hangups).await,
-            Command::Wait { timeout, authority: Some(url), .. } => wait::for_authority(&url, timeout).await,
-            Command::Wait { dir, timeout, pod_ips, trust_only, layout, .. } => {
+            AgentCommand::Bootstrap(settings) => agent::bootstrap(&settings).await,
+            AgentCommand::Renew(settings) => agent::renew(&settings, hangups).await,
+            AgentCommand::Wait { timeout, authority: Some(url), .. } => {
+                wait::for_authority(&url, timeout).await
+            }
+            AgentCommand::Wait { dir, timeout, pod_ips, trust_only, layout, .. } => {
                 let expected = (!trust_only).then(|| Expected::read(ENROLLMENT_DIR.as_ref(), &pod_ips));
                 wait::for_files(&dir, &layout, expected.as_ref(), timeout).await
             }

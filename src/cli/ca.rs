@@ -13,6 +13,7 @@ use crate::{
         recovery,
         rotation::Schedule,
     },
+    cli::rotate::RotateArgs,
     config::IssuerConfig,
     issuer::store::CaStore,
     pki::{Cert, CertFile},
@@ -24,9 +25,9 @@ const MAX_CHAIN: usize = 1 << 20;
 const MAX_CERTS: usize = 32;
 
 #[derive(clap::Subcommand)]
-pub enum Command {
+pub enum CaCommand {
     /// Replace the workload root or the intermediate, while pods keep running
-    Rotate(rotate::Args),
+    Rotate(RotateArgs),
     /// Create a new workload root after the old one was lost
     #[command(
         after_help = "Running pods trust only the lost root until their trust bundle is updated.\nIf there is a backup, restore that instead."
@@ -48,11 +49,11 @@ pub enum Command {
     },
 }
 
-pub async fn run(command: Command) -> Result<()> {
-    let (Command::Rotate(rotate::Args { target, .. })
-    | Command::Init(target)
-    | Command::Request(target)
-    | Command::Import { target, .. }) = &command;
+pub async fn run(command: CaCommand) -> Result<()> {
+    let (CaCommand::Rotate(RotateArgs { target, .. })
+    | CaCommand::Init(target)
+    | CaCommand::Request(target)
+    | CaCommand::Import { target, .. }) = &command;
     let installed = target.connect().await?;
     ensure!(
         installed.exists().await?,
@@ -63,17 +64,17 @@ pub async fn run(command: Command) -> Result<()> {
     let (store, schedule) =
         (CaStore::workload(&installed.client, &installed.installation), Schedule::workload(&config));
     match (command, config.issuer()) {
-        (Command::Init(_), _) => init(&store, &schedule).await,
-        (Command::Rotate(args), _) => {
+        (CaCommand::Init(_), _) => init(&store, &schedule).await,
+        (CaCommand::Rotate(args), _) => {
             rotate::Rotation { installed: &installed, config: &config, store: &store, args: &args }
                 .run()
                 .await
         }
-        (Command::Request(_), IssuerConfig::Imported) => {
+        (CaCommand::Request(_), IssuerConfig::Imported) => {
             Ok(print(await_leader(&store, |notes| notes.get(Note::Request).map(String::from)).await?)?)
         }
-        (Command::Import { files, .. }, IssuerConfig::Imported) => import(&store, &files).await,
-        (Command::Request(_) | Command::Import { .. }, _) => {
+        (CaCommand::Import { files, .. }, IssuerConfig::Imported) => import(&store, &files).await,
+        (CaCommand::Request(_) | CaCommand::Import { .. }, _) => {
             bail!(
                 "set `config.ca.imported: true` in the chart's values first; the current CA keeps signing until you import an intermediate"
             )

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::{dns_label, input, print};
 use crate::{
-    convert::{self, Options},
+    convert::{self, ConvertOptions},
     policy::Rules,
     text::message,
 };
@@ -20,7 +20,7 @@ It needs no cluster. Standard error says what it left to cert-manager, what it d
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
-pub struct Args {
+pub struct ConvertArgs {
     /// The manifests, or - for standard input
     #[arg(short, long, value_name = "FILE", default_value = "-")]
     filename: PathBuf,
@@ -35,9 +35,10 @@ pub struct Args {
     include: Vec<String>,
 }
 
-pub fn run(args: &Args) -> Result<()> {
+pub fn run(args: &ConvertArgs) -> Result<()> {
     let rules = Rules::new(&input::config_or_charts(args.config.as_deref())?, Vec::new());
-    let options = Options { rules: &rules, namespace: args.namespace.as_deref(), include: &args.include };
+    let options =
+        ConvertOptions { rules: &rules, namespace: args.namespace.as_deref(), include: &args.include };
     let converted =
         input::read(&args.filename, input::MAX_MANIFESTS, |bytes| convert::convert(bytes, &options))?;
     converted.notes.iter().for_each(|note| eprintln!("{}", message(note)));

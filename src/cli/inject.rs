@@ -32,7 +32,7 @@ The exit code is 1 if a pod would be denied.";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
-pub struct Args {
+pub struct InjectArgs {
     /// The manifests, or - for standard input
     #[arg(short, long, value_name = "FILE", default_value = "-")]
     filename: PathBuf,
@@ -56,8 +56,8 @@ pub struct Args {
     agent_image: String,
 }
 
-pub fn run(args: &Args) -> Result<ExitCode> {
-    let webhook = Webhook::new(args)?;
+pub fn run(args: &InjectArgs) -> Result<ExitCode> {
+    let webhook = OfflineWebhook::new(args)?;
     let documents = input::read(&args.filename, input::MAX_MANIFESTS, yaml::documents)?;
     // Empty input usually means that an earlier command in a pipe has failed.
     anyhow::ensure!(!documents.is_empty(), "the input holds no objects");
@@ -86,14 +86,14 @@ pub fn run(args: &Args) -> Result<ExitCode> {
 }
 
 /// The parts of the operator's webhook that work offline.
-struct Webhook {
+struct OfflineWebhook {
     injector: Injector,
     rules: Rules,
     step_ca: Option<BaseUrl>,
 }
 
-impl Webhook {
-    fn new(args: &Args) -> Result<Self> {
+impl OfflineWebhook {
+    fn new(args: &InjectArgs) -> Result<Self> {
         let config = input::config_or_charts(args.config.as_deref())?;
         if config.name_policy() == NamePolicy::Open {
             eprintln!(
@@ -114,9 +114,9 @@ impl Webhook {
 
 /// The inner result is the webhook's verdict, with its warnings.
 fn mutate(
-    Webhook { injector, rules, step_ca }: &Webhook,
+    OfflineWebhook { injector, rules, step_ca }: &OfflineWebhook,
     object: &mut Value,
-    args: &Args,
+    args: &InjectArgs,
 ) -> Result<Result<Vec<String>, Denial>> {
     anyhow::ensure!(
         object["kind"].is_string() && object["apiVersion"].is_string(),

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use jiff::Timestamp;
 
-use super::{print, status::Output, target::Connection};
+use super::{print, status::Output, target::ConnectionArgs};
 use crate::{
     config::{dns_label, duration},
     status::certificates::{self, Row},
@@ -20,7 +20,7 @@ Examples:
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
-pub struct Args {
+pub struct ListArgs {
     /// The namespace [default: the context's]
     #[arg(short, long, value_parser = dns_label)]
     namespace: Option<String>,
@@ -34,10 +34,10 @@ pub struct Args {
     #[arg(short, long, value_enum, default_value_t)]
     output: Output,
     #[command(flatten)]
-    connection: Connection,
+    connection: ConnectionArgs,
 }
 
-pub async fn run(args: &Args) -> Result<()> {
+pub async fn run(args: &ListArgs) -> Result<()> {
     let client = args.connection.client().await?;
     let namespace =
         (!args.all_namespaces).then(|| args.namespace.as_deref().unwrap_or(client.default_namespace()));

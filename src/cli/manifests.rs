@@ -18,7 +18,7 @@ Example, for an operator that runs with --enable-webhooks-registration=false:
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
-pub struct Args {
+pub struct ManifestsArgs {
     #[command(flatten)]
     target: Target,
     /// The operator's config file [default: the installed one]
@@ -38,7 +38,7 @@ pub struct Args {
     enable_namespace_protection: bool,
 }
 
-pub async fn run(args: &Args) -> Result<()> {
+pub async fn run(args: &ManifestsArgs) -> Result<()> {
     let installed = args.target.connect().await?;
     let config = if args.config.is_some() {
         input::config(args.config.as_deref())?

@@ -23,6 +23,10 @@ use std::{
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
+use self::{
+    agent::AgentCommand, apiserver_config::ApiserverConfigArgs, ca::CaCommand, convert::ConvertArgs,
+    inject::InjectArgs, list::ListArgs, manifests::ManifestsArgs, renew::RenewArgs, status::StatusArgs,
+};
 use crate::{config::dns_label, operator};
 
 const EXAMPLES: &str = "\
@@ -47,24 +51,24 @@ enum Command {
     Operator(Box<operator::Flags>),
     /// Get and renew a pod's certificate; the webhook injects this
     #[command(subcommand)]
-    Agent(agent::Command),
+    Agent(AgentCommand),
     /// Show offline what the webhook would do to pods and workloads
-    Inject(inject::Args),
+    Inject(InjectArgs),
     /// Rewrite manifests that use cert-manager, so that they ask Gatehouse
-    Convert(convert::Args),
+    Convert(ConvertArgs),
     /// Check an installation, or the certificate of one pod, Service or Secret
-    Status(status::Args),
+    Status(StatusArgs),
     /// List the certificates of pods and Secrets, with the state of each
-    List(list::Args),
+    List(ListArgs),
     /// Renew the key and certificate of a pod, a Service or a Secret now
-    Renew(renew::Args),
+    Renew(RenewArgs),
     /// Rotate or recreate the workload CA, or import an intermediate
     #[command(subcommand)]
-    Ca(ca::Command),
+    Ca(CaCommand),
     /// Print the webhook configurations, to apply them by hand
-    Manifests(manifests::Args),
+    Manifests(ManifestsArgs),
     /// Generate an API server's admission configuration from a list of plugins
-    ApiserverConfig(apiserver_config::Args),
+    ApiserverConfig(ApiserverConfigArgs),
     /// Print a completion script for a shell
     #[command(after_help = "Example:\n  source <(gatehouse completions bash)")]
     Completions { shell: clap_complete::Shell },

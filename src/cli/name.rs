@@ -12,12 +12,12 @@ use crate::{
 };
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Name {
+pub struct HolderName {
     namespace: Option<String>,
     holder: Holder,
 }
 
-impl FromStr for Name {
+impl FromStr for HolderName {
     type Err = InvalidValue;
 
     fn from_str(text: &str) -> Result<Self, InvalidValue> {
@@ -42,7 +42,7 @@ impl FromStr for Name {
     }
 }
 
-impl Name {
+impl HolderName {
     /// Returns the namespace and the holder. `flag` is the value of `--namespace`, and is taken if that is the holder's.
     pub async fn resolve(self, client: &Client, flag: &mut Option<String>) -> (String, Holder) {
         if let Some(namespace) = self.namespace {
@@ -64,14 +64,15 @@ mod tests {
 
     #[test]
     fn reads_each_form_that_list_prints() {
-        let name =
-            |namespace: Option<&str>, holder| Some(Name { namespace: namespace.map(String::from), holder });
+        let name = |namespace: Option<&str>, holder| {
+            Some(HolderName { namespace: namespace.map(String::from), holder })
+        };
         assert_eq!("db-0".parse().ok(), name(None, Holder::Pod("db-0".into())));
         assert_eq!("shop/db-0".parse().ok(), name(Some("shop"), Holder::Pod("db-0".into())));
         assert_eq!("service/web".parse().ok(), name(None, Holder::Service("web".into())));
         assert_eq!("shop/secret/web.tls".parse().ok(), name(Some("shop"), Holder::Secret("web.tls".into())));
         for text in ["", "shop/", "a.b/c", "shop/job/x", "a/service/b/c", "service/../x", "shop/db?x"] {
-            assert!(text.parse::<Name>().unwrap_err().to_string().contains("NAMESPACE/POD"), "{text}");
+            assert!(text.parse::<HolderName>().unwrap_err().to_string().contains("NAMESPACE/POD"), "{text}");
         }
     }
 }

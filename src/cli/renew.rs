@@ -12,10 +12,10 @@ use kube::{
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
-use super::{name::Name, print, target::Connection};
+use super::{name::HolderName, print, target::ConnectionArgs};
 use crate::{
     cluster::{
-        self,
+        ClusterError,
         api::{fields, patch},
         pods,
     },
@@ -26,7 +26,7 @@ use crate::{
     workload::{
         annotations,
         record::CertificateRecord,
-        secret::{self, Owner},
+        secret::{self, SecretOwner},
     },
 };
 
@@ -34,9 +34,9 @@ use crate::{
 #[command(
     after_help = "This sets an annotation on the pod or on the Secret, so you need permission to patch that."
 )]
-pub struct Args {
+pub struct RenewArgs {
     /// What should get a new key and a new certificate: NAMESPACE/POD, NAMESPACE/service/NAME, NAMESPACE/secret/NAME, or a name from `gatehouse list`
-    name: Name,
+    name: HolderName,
     /// The namespace, if the name has none [default: the context's]
     #[arg(short, long, value_parser = dns_label)]
     namespace: Option<String>,
@@ -44,10 +44,10 @@ pub struct Args {
     #[arg(long, default_value = "2m", value_parser = duration::parse)]
     timeout: Duration,
     #[command(flatten)]
-    connection: Connection,
+    connection: ConnectionArgs,
 }
 
-pub async fn run(Args { name, mut namespace, timeout, connection }: Args) -> Result<()> {
+pub async fn run(RenewArgs { name, mut namespace, timeout, connection }: RenewArgs) -> Result<()> {
     let client = connection.client().await?;
     let (namespace, holder) = name.resolve(&client, &mut namespace).await;
     if let Holder::Pod(name) = &holder {
@@ -60,10 +60,10 @@ pub async fn run(Args { name, mut namespace, timeout, connection }: Args) -> Res
     let (service, secret) = status::secret::find(&client, &namespace, &holder).await?;
     let path = format!("{namespace}/{holder}");
     match secret.as_ref().map(secret::owner) {
-        Some(Owner::Csr(_)) => {
+        Some(SecretOwner::Csr(_)) => {
             bail!("{path} has the certificate of a CSR, which is issued once; create another CSR")
         }
-        Some(Owner::Itself) => {}
+        Some(SecretOwner::Itself) => {}
         _ => ensure!(service.is_some(), "no Service asks for {path}, so it is not renewed; delete it"),
     }
     let Some(name) = secret.and_then(|it| it.name) else {
@@ -71,7 +71,7 @@ pub async fn run(Args { name, mut namespace, timeout, connection }: Args) -> Res
     };
     let api = fields::TLS_SECRET.within::<core::Secret>(&client, &namespace);
     let record = |secret: &core::Secret| CertificateRecord::read(secret.metadata.annotations.as_ref());
-    let found = api.get(&name).await.map_err(cluster::Error::from)?;
+    let found = api.get(&name).await.map_err(ClusterError::from)?;
     let mut due = found.clone();
     secret::expire(&mut due);
     patch::write(&api, Some(&found), &due).await?;
@@ -103,14 +103,14 @@ async fn ask_agent(client: &Client, namespace: &str, name: &str) -> Result<Certi
     let request = json!({"metadata": {"annotations": {annotations::RENEW: Timestamp::now()}}});
     api.patch_metadata(name, &PatchParams::default(), &Patch::Merge(request))
         .await
-        .map_err(cluster::Error::from)?;
+        .map_err(ClusterError::from)?;
     Ok(CertificateRecord::of(&pod.metadata))
 }
 
 async fn await_certificate(
     (kind, path): (&str, &str),
     before: &CertificateRecord,
-    read: impl AsyncFn() -> cluster::Result<Option<CertificateRecord>>,
+    read: impl AsyncFn() -> Result<Option<CertificateRecord>, ClusterError>,
     timeout: Duration,
 ) -> Result<()> {
     let deadline = Instant::now() + timeout;

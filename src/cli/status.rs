@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
-use super::{name::Name, print, target::Target};
+use super::{name::HolderName, print, target::Target};
 use crate::{
     status::{self, Check, Outcome, Report, certificates::Holder},
     text::message,
@@ -21,10 +21,10 @@ The command changes nothing: it tests the webhooks with dry runs. The exit code 
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
-pub struct Args {
+pub struct StatusArgs {
     /// Explain this certificate: NAMESPACE/POD, NAMESPACE/service/NAME, or a name from `gatehouse list`, whose namespace
     /// is then that of --namespace or the context
-    name: Option<Name>,
+    name: Option<HolderName>,
     /// The output format
     #[arg(short, long, value_enum, default_value_t)]
     output: Output,
@@ -39,7 +39,7 @@ pub enum Output {
     Json,
 }
 
-pub async fn run(mut args: Args) -> Result<ExitCode> {
+pub async fn run(mut args: StatusArgs) -> Result<ExitCode> {
     let mut installed = args.target.connect().await?;
     let report = if let Some(name) = args.name {
         let (namespace, holder) = name.resolve(&installed.client, &mut args.target.namespace).await;

@@ -18,7 +18,7 @@ use crate::{
 const DEADLINE: Duration = Duration::from_secs(15);
 
 #[derive(clap::Args)]
-pub struct Connection {
+pub struct ConnectionArgs {
     /// The kubeconfig [default: the one that kubectl uses]
     #[arg(long, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
@@ -36,10 +36,10 @@ pub struct Target {
     #[arg(long, default_value = "gatehouse", value_parser = dns_label)]
     service_name: String,
     #[command(flatten)]
-    connection: Connection,
+    connection: ConnectionArgs,
 }
 
-impl Connection {
+impl ConnectionArgs {
     pub async fn client(&self) -> Result<Client> {
         let options = KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
         let config = match &self.kubeconfig {

@@ -12,7 +12,7 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{Client, api::ListParams};
 
 use super::{
-    Result,
+    ClusterError,
     api::{fields, pager::listed, shape::digest},
     namespaces,
 };
@@ -26,7 +26,7 @@ use crate::{
 pub struct Bundle(pub BTreeMap<String, String>);
 
 impl Bundle {
-    pub async fn read(client: &Client, namespace: &str) -> Result<Option<Self>> {
+    pub async fn read(client: &Client, namespace: &str) -> Result<Option<Self>, ClusterError> {
         let map = fields::BUNDLE.within::<ConfigMap>(client, namespace).get_opt(BUNDLE_CONFIG_MAP).await?;
         Ok(map.map(|map| Self(map.data.unwrap_or_default())))
     }
@@ -71,7 +71,11 @@ pub fn selector() -> String {
 }
 
 /// Returns the `namespaces` whose bundle doesn't have exactly `roots`, or, if `roots` is empty, that have no bundle.
-pub async fn lacking(client: &Client, namespaces: &[String], roots: &[Cert]) -> Result<Vec<String>> {
+pub async fn lacking(
+    client: &Client,
+    namespaces: &[String],
+    roots: &[Cert],
+) -> Result<Vec<String>, ClusterError> {
     let (mut lacking, wanted) = (BTreeSet::from_iter(namespaces), digest(&Cert::bundle(roots)));
     let mut bundles = pin!(all(client));
     while let Some(ConfigMap { metadata, data, .. }) = bundles.try_next().await? {
@@ -83,7 +87,7 @@ pub async fn lacking(client: &Client, namespaces: &[String], roots: &[Cert]) -> 
 }
 
 /// Finds a namespace whose pods may trust an earlier CA. Only enabled namespaces and the operator's own count.
-pub async fn any_holder(client: &Client, own_namespace: &str) -> Result<Option<String>> {
+pub async fn any_holder(client: &Client, own_namespace: &str) -> Result<Option<String>, ClusterError> {
     let enabled = namespaces::enabled(client).await?;
     let holders = all(client).try_filter_map(|bundle| ready(Ok(bundle.metadata.namespace)));
     match pin!(holders.try_filter(|namespace| ready(enabled.contains(namespace)))).try_next().await? {
@@ -92,7 +96,7 @@ pub async fn any_holder(client: &Client, own_namespace: &str) -> Result<Option<S
     }
 }
 
-fn all(client: &Client) -> impl Stream<Item = Result<ConfigMap>> {
+fn all(client: &Client) -> impl Stream<Item = Result<ConfigMap, ClusterError>> {
     listed(fields::BUNDLE_DIGESTS.all(client), ListParams::default().fields(&selector()))
 }
 

@@ -15,7 +15,7 @@ use kube::{
 };
 
 use super::{
-    Kind, Result,
+    ClusterError, Watchable,
     api::{
         fields,
         pager::{listed, paged},
@@ -24,7 +24,7 @@ use super::{
 };
 use crate::{
     pki::Cert,
-    policy::{annotation, ca_injection::Target, webhooks::INSTALLATION_ANNOTATION},
+    policy::{annotation, ca_injection::InjectionTarget, webhooks::INSTALLATION_ANNOTATION},
     workload::{annotations::INJECT_CA, secret::dependents::Dependent},
 };
 
@@ -36,13 +36,13 @@ pub fn is_ours(object: &ObjectMeta) -> bool {
     annotation(object, INSTALLATION_ANNOTATION).is_some()
 }
 
-pub async fn get<K: Kind>(client: &Client, name: &str) -> Result<Option<Target>> {
+pub async fn get<K: Watchable>(client: &Client, name: &str) -> Result<Option<InjectionTarget>, ClusterError> {
     let request = Request::new(K::url_path(&(), None)).get(name, &GetParams::default())?;
     found(fields::CA_BUNDLES.client(client).request(request).await)
 }
 
 /// Every field in the cluster, whether or not its object asks for our roots.
-pub async fn dependents(client: &Client, our_root: &Cert) -> Result<Vec<Dependent>> {
+pub async fn dependents(client: &Client, our_root: &Cert) -> Result<Vec<Dependent>, ClusterError> {
     let mut all = dependents_of::<MutatingWebhookConfiguration>(client, our_root).await?;
     all.extend(dependents_of::<ValidatingWebhookConfiguration>(client, our_root).await?);
     all.extend(dependents_of::<CustomResourceDefinition>(client, our_root).await?);
@@ -50,11 +50,14 @@ pub async fn dependents(client: &Client, our_root: &Cert) -> Result<Vec<Dependen
     Ok(all)
 }
 
-async fn dependents_of<K: Kind>(client: &Client, our_root: &Cert) -> Result<Vec<Dependent>> {
+async fn dependents_of<K: Watchable>(
+    client: &Client,
+    our_root: &Cert,
+) -> Result<Vec<Dependent>, ClusterError> {
     let (client, request) = (fields::CA_BUNDLES.client(client), Request::new(K::url_path(&(), None)));
     let fetch = async |params| Ok(client.request(request.list(&params)?).await?);
     let (mut targets, mut found) =
-        (pin!(paged::<Target, _>(ListParams::default().limit(25), fetch)), Vec::new());
+        (pin!(paged::<InjectionTarget, _>(ListParams::default().limit(25), fetch)), Vec::new());
     while let Some(target) = targets.try_next().await? {
         let fields = target.fields().unwrap_or_default().into_iter();
         let servers: BTreeSet<_> =
@@ -68,7 +71,7 @@ async fn dependents_of<K: Kind>(client: &Client, our_root: &Cert) -> Result<Vec<
 }
 
 /// The objects that ask for these roots, and don't have them.
-pub async fn stale(client: &Client, roots: &[Cert]) -> Result<Vec<String>> {
+pub async fn stale(client: &Client, roots: &[Cert]) -> Result<Vec<String>, ClusterError> {
     let all = [
         stale_of::<MutatingWebhookConfiguration>(client, roots).await?,
         stale_of::<ValidatingWebhookConfiguration>(client, roots).await?,
@@ -78,7 +81,7 @@ pub async fn stale(client: &Client, roots: &[Cert]) -> Result<Vec<String>> {
     Ok(all.concat())
 }
 
-async fn stale_of<K: Kind>(client: &Client, roots: &[Cert]) -> Result<Vec<String>> {
+async fn stale_of<K: Watchable>(client: &Client, roots: &[Cert]) -> Result<Vec<String>, ClusterError> {
     let mut stale = Vec::new();
     let mut objects =
         pin!(listed::<PartialObjectMeta<K>>(fields::CA_INJECTION.all(client), ListParams::default()));

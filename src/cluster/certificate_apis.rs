@@ -8,7 +8,7 @@ use kube::{
 };
 use serde::Deserialize;
 
-use super::{Result, lookup::discover};
+use super::{ClusterError, lookup::discover};
 use crate::{
     config::Enrollment,
     pki::Cert,
@@ -32,7 +32,7 @@ pub struct CertificateApis {
 }
 
 impl CertificateApis {
-    pub async fn discover(client: &Client, enrollment: Enrollment) -> Result<Self> {
+    pub async fn discover(client: &Client, enrollment: Enrollment) -> Result<Self, ClusterError> {
         let mut requests = discover(client, GROUP, "podcertificaterequests", usize::MAX).await?;
         let request_versions: Vec<_> = requests.iter().map(|(kind, _)| kind.version.clone()).collect();
         let has_other_kubelets = match request_versions.first() {
@@ -65,7 +65,7 @@ impl CertificateApis {
 
     /// Whether our ClusterTrustBundle has every CA certificate among `roots`. True if the cluster does not
     /// serve that kind.
-    pub async fn has_trust_bundle(&self, client: &Client, roots: &[Cert]) -> Result<bool> {
+    pub async fn has_trust_bundle(&self, client: &Client, roots: &[Cert]) -> Result<bool, ClusterError> {
         let Some(kind) = &self.trust_bundles else { return Ok(true) };
         let bundle =
             Api::<DynamicObject>::all_with(client.clone(), kind).get_opt(CLUSTER_TRUST_BUNDLE).await?;
@@ -83,13 +83,13 @@ pub fn trust_anchors(roots: &[Cert]) -> impl Iterator<Item = &Cert> {
 }
 
 /// Reads the versions from the table that kubectl prints, which is a hundredth of the size of the Node objects.
-async fn kubelet_versions(client: &Client) -> Result<BTreeSet<String>> {
+async fn kubelet_versions(client: &Client) -> Result<BTreeSet<String>, ClusterError> {
     #[derive(Deserialize)]
     struct Table {
-        rows: Option<Vec<Row>>,
+        rows: Option<Vec<TableRow>>,
     }
     #[derive(Deserialize)]
-    struct Row {
+    struct TableRow {
         cells: Vec<String>,
     }
     const VERSION_COLUMN: usize = 4;

@@ -8,7 +8,7 @@ use kube::{
     api::{ApiResource, DynamicObject, Patch, PatchParams, PostParams},
 };
 
-use super::Result;
+use super::ClusterError;
 use crate::{
     policy::webhooks::{Configuration, ConfigurationId, ConfigurationKind},
     wellknown::{FIELD_MANAGER, Installation},
@@ -28,24 +28,24 @@ impl ConfigurationApi {
         Self { api: Api::all_with(client.clone(), &resource), name: id.name(installation) }
     }
 
-    pub async fn get(&self) -> Result<Option<Configuration>> {
+    pub async fn get(&self) -> Result<Option<Configuration>, ClusterError> {
         self.api.get_opt(&self.name).await?.map(convert).transpose()
     }
 
     /// Uses server-side apply, because RBAC can't restrict a POST to one name.
-    pub async fn create(&self, configuration: &Configuration) -> Result<()> {
+    pub async fn create(&self, configuration: &Configuration) -> Result<(), ClusterError> {
         self.api.patch(&self.name, &PatchParams::apply(FIELD_MANAGER), &Patch::Apply(configuration)).await?;
         Ok(())
     }
 
     /// Uses PUT, because an apply would keep the hooks and fields that others have added.
-    pub async fn replace(&self, configuration: &Configuration) -> Result<()> {
+    pub async fn replace(&self, configuration: &Configuration) -> Result<(), ClusterError> {
         let params = PostParams { field_manager: Some(FIELD_MANAGER.into()), ..PostParams::default() };
         self.api.replace(&self.name, &params, &convert(configuration)?).await?;
         Ok(())
     }
 }
 
-fn convert<T: serde::de::DeserializeOwned>(from: impl serde::Serialize) -> Result<T> {
+fn convert<T: serde::de::DeserializeOwned>(from: impl serde::Serialize) -> Result<T, ClusterError> {
     Ok(serde_json::from_value(serde_json::to_value(from)?)?)
 }

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Secret;
 use kube::{Client, ResourceExt};
 
-use super::{Result, api::fields, ca_bundles, certificate_apis::CertificateApis, namespaces, secrets};
+use super::{ClusterError, api::fields, ca_bundles, certificate_apis::CertificateApis, namespaces, secrets};
 use crate::{
     ca::{
         Ca,
@@ -42,7 +42,7 @@ impl Consumers {
         apis: &CertificateApis,
         roots: &[Cert],
         signing: &[Cert],
-    ) -> Result<Vec<Holdup>> {
+    ) -> Result<Vec<Holdup>, ClusterError> {
         let mut behind = Vec::new();
         if !apis.has_trust_bundle(&self.client, signing).await? {
             behind.push(Holdup::ClusterTrustBundle);
@@ -54,7 +54,7 @@ impl Consumers {
     }
 
     /// Finds the renewed Secret whose certificate from `ca` expires last.
-    pub async fn lasting_secret(&self, ca: &Ca) -> Result<Option<LastingSecret>> {
+    pub async fn lasting_secret(&self, ca: &Ca) -> Result<Option<LastingSecret>, ClusterError> {
         let Some(longest) = self.longest_secret else { return Ok(None) };
         let (enabled, now) = (namespaces::enabled(&self.client).await?, Timestamp::now());
         // The pages are small, because a chain can be large.

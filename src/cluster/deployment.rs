@@ -6,19 +6,26 @@ use k8s_openapi::api::{
 };
 use kube::{Api, Client, core::ObjectMeta};
 
-use super::Result;
+use super::ClusterError;
 use crate::{
     policy::{annotation, registration::Rollout},
     wellknown::Installation,
 };
 
-pub async fn uid(client: &Client, Installation { namespace, name }: &Installation) -> Result<Option<String>> {
+pub async fn uid(
+    client: &Client,
+    Installation { namespace, name }: &Installation,
+) -> Result<Option<String>, ClusterError> {
     Ok(Api::<Deployment>::namespaced(client.clone(), namespace).get_metadata(name).await?.metadata.uid)
 }
 
 /// Returns `None` outside a Deployment. A rollback reuses the old ReplicaSet, but gives it the Deployment's newest
 /// revision.
-pub async fn rollout(client: &Client, namespace: &str, pod: Option<&str>) -> Result<Option<Rollout>> {
+pub async fn rollout(
+    client: &Client,
+    namespace: &str,
+    pod: Option<&str>,
+) -> Result<Option<Rollout>, ClusterError> {
     let Some(pod) = pod else { return Ok(None) };
     let pod = Api::<Pod>::namespaced(client.clone(), namespace).get_metadata(pod).await?;
     let Some(replica_set) = owner(&pod.metadata, "ReplicaSet") else { return Ok(None) };
@@ -33,7 +40,11 @@ pub async fn rollout(client: &Client, namespace: &str, pod: Option<&str>) -> Res
 }
 
 /// This goes by the owner reference, since the name of a pod is cut short when its ReplicaSet's is long.
-pub async fn replica_set_of(client: &Client, namespace: &str, pod: &str) -> Result<Option<String>> {
+pub async fn replica_set_of(
+    client: &Client,
+    namespace: &str,
+    pod: &str,
+) -> Result<Option<String>, ClusterError> {
     let pod = Api::<Pod>::namespaced(client.clone(), namespace).get_metadata_opt(pod).await?;
     Ok(pod.and_then(|pod| owner(&pod.metadata, "ReplicaSet")))
 }

@@ -19,7 +19,7 @@ use kube::{
 use tracing::{debug, info, warn};
 
 use super::{
-    Error, Result,
+    ClusterError,
     api::{fields, pager::listed},
 };
 use crate::{
@@ -115,12 +115,16 @@ impl Events {
         let api =
             Api::namespaced(self.client.clone(), self.regarding.namespace.as_deref().unwrap_or("default"));
         let created = api.create(&PostParams::default(), &event).await;
-        created.map_err(|error| debug!("the Event was not recorded: {}", Error::from(error))).is_ok()
+        created.map_err(|error| debug!("the Event was not recorded: {}", ClusterError::from(error))).is_ok()
     }
 }
 
 /// The most recent of the Events that match a field selector. A team can create any number that do.
-pub async fn latest(client: &Client, namespace: &str, selector: &str) -> Result<Option<core::Event>> {
+pub async fn latest(
+    client: &Client,
+    namespace: &str,
+    selector: &str,
+) -> Result<Option<core::Event>, ClusterError> {
     let time = |event: &core::Event| {
         event.event_time.as_ref().map(|time| time.0).or(event.last_timestamp.as_ref().map(|time| time.0))
     };

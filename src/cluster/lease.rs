@@ -13,7 +13,7 @@ use tokio::{
 };
 use tracing::{info, warn};
 
-use super::{Error, Result, api};
+use super::{ClusterError, api};
 use crate::{
     telemetry::metrics,
     wellknown::{Installation, is_dns_label},
@@ -28,7 +28,7 @@ pub struct Election {
     api: Api<Lease>,
     name: String,
     identity: String,
-    observed: Observed,
+    observed: ObservedLease,
     last_version: Option<u64>,
     /// The pod that holds the Lease, if that is not this one.
     pub other_leader: watch::Sender<Option<String>>,
@@ -36,9 +36,9 @@ pub struct Election {
 
 /// The last version seen of another's Lease, and when it was first seen.
 #[derive(Default)]
-struct Observed(Option<(Option<String>, Instant)>);
+struct ObservedLease(Option<(Option<String>, Instant)>);
 
-impl Observed {
+impl ObservedLease {
     /// Whether a Lease that is not ours may be taken.
     fn is_free(&mut self, lease: &Lease, now: Instant) -> bool {
         if holder(lease).is_some() {
@@ -59,7 +59,7 @@ impl Election {
             name: installation.name.clone(),
             // The random suffix tells apart two processes with the same instance name.
             identity: format!("{instance}_{:08x}", fastrand::u32(..)),
-            observed: Observed::default(),
+            observed: ObservedLease::default(),
             last_version: None,
             other_leader: watch::Sender::new(None),
         }
@@ -87,7 +87,7 @@ impl Election {
     }
 
     /// Lets another replica take over at once. Call it once the reconcilers have stopped.
-    pub async fn resign(&self) -> Result<()> {
+    pub async fn resign(&self) -> Result<(), ClusterError> {
         metrics::leading(false);
         // A renewal that was in flight can land between the read and the write.
         for _ in 0..2 {
@@ -119,7 +119,7 @@ impl Election {
     }
 
     /// Takes or renews the Lease, unless it is another's and still good.
-    async fn claim(&mut self) -> Result<bool> {
+    async fn claim(&mut self) -> Result<bool, ClusterError> {
         let mut lease = self.api.get_opt(&self.name).await?.unwrap_or_default();
         // The Lease changes every few seconds, so its version is the first sign of a restored etcd.
         let version = lease.metadata.resource_version.as_ref().and_then(|version| version.parse().ok());
@@ -150,12 +150,12 @@ impl Election {
     }
 
     /// Returns false if another replica wrote first.
-    async fn write(&self, lease: &Lease) -> Result<bool> {
+    async fn write(&self, lease: &Lease) -> Result<bool, ClusterError> {
         let written = match lease.metadata.uid {
             Some(_) => self.api.replace(&self.name, &PostParams::default(), lease).await,
             None => self.api.create(&PostParams::default(), lease).await,
         };
-        match written.map_err(Error::from) {
+        match written.map_err(ClusterError::from) {
             Err(error) if error.is_conflict() => Ok(false),
             other => other.map(|_| true),
         }
@@ -163,7 +163,10 @@ impl Election {
 }
 
 /// The pod that leads an installation, if its Lease was renewed lately. It is empty between two leaders.
-pub async fn live_leader(client: &Client, installation: &Installation) -> Result<Option<String>> {
+pub async fn live_leader(
+    client: &Client,
+    installation: &Installation,
+) -> Result<Option<String>, ClusterError> {
     if !is_dns_label(&installation.namespace) || !is_dns_label(&installation.name) {
         return Ok(None);
     }
@@ -194,7 +197,7 @@ mod tests {
             let lease = json!({"metadata": {"uid": "1", "resourceVersion": version}, "spec": {"holderIdentity": holder}});
             serde_json::from_value(lease).unwrap()
         };
-        let (mut observed, start) = (Observed::default(), Instant::now());
+        let (mut observed, start) = (ObservedLease::default(), Instant::now());
         for (seconds, lease, is_free) in [
             (0, Lease::default(), true),
             (0, lease("1", "other"), false),

@@ -9,7 +9,7 @@ use kube::{
 };
 
 use super::{
-    Error, Result,
+    ClusterError,
     api::{fields::IDENTITY, pager::paged},
     found,
 };
@@ -22,13 +22,13 @@ pub async fn first(
     namespace: Option<&str>,
     fields: Option<String>,
     limit: u32,
-) -> Result<Vec<ObjectMeta>> {
+) -> Result<Vec<ObjectMeta>, ClusterError> {
     let Some((resource, namespaced)) = discover(client, &kind.group, &kind.resource, 1).await?.pop() else {
         return Ok(Vec::new());
     };
     let api: Api<DynamicObject> = match namespace {
         Some(_) if !namespaced => {
-            return Err(Error::NotNamespaced);
+            return Err(ClusterError::NotNamespaced);
         }
         Some(namespace) => Api::namespaced_with(IDENTITY.client(client), namespace, &resource),
         None => Api::all_with(IDENTITY.client(client), &resource),
@@ -46,7 +46,7 @@ pub(super) async fn discover(
     group: &str,
     plural: &str,
     limit: usize,
-) -> Result<Vec<(ApiResource, bool)>> {
+) -> Result<Vec<(ApiResource, bool)>, ClusterError> {
     let versions = if group.is_empty() {
         vec!["v1".to_owned()]
     } else {

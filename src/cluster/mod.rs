@@ -20,8 +20,8 @@ pub mod signing_keys;
 pub mod survey;
 
 pub use api::{
-    Kind,
+    Watchable,
     client::{connect, connect_for_lists, infer_config},
-    error::{Error, Result, Retry, Retryable, found},
+    error::{ClusterError, Retry, Retryable, found},
     patch::delete_unchanged,
 };

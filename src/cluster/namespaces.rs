@@ -13,7 +13,7 @@ use kube_runtime::watcher::Event;
 use tokio::time::sleep;
 
 use super::{
-    Result,
+    ClusterError,
     api::{
         fields,
         index::{Index, Key},
@@ -56,7 +56,7 @@ impl EnabledNamespaces {
         client: &Client,
         name: &str,
         own_namespace: &str,
-    ) -> Result<Result<(), ClosedNamespace>> {
+    ) -> Result<Result<(), ClosedNamespace>, ClusterError> {
         if self.0.get(&Key::new("", name)).is_some() && !policy::is_exempt(name, own_namespace) {
             return Ok(Ok(()));
         }
@@ -64,7 +64,7 @@ impl EnabledNamespaces {
     }
 }
 
-pub async fn is_enabled(client: &Client, name: &str) -> Result<bool> {
+pub async fn is_enabled(client: &Client, name: &str) -> Result<bool, ClusterError> {
     let namespace = fields::NAMESPACE.all::<Namespace>(client).get_metadata_opt(name).await?;
     let (key, value) = ENABLED_LABEL;
     Ok(namespace.is_some_and(|it| value_of(it.metadata.labels.as_ref(), key) == Some(value)))
@@ -75,7 +75,7 @@ pub async fn check_open(
     client: &Client,
     name: &str,
     own_namespace: &str,
-) -> Result<Result<(), ClosedNamespace>> {
+) -> Result<Result<(), ClosedNamespace>, ClusterError> {
     if policy::is_exempt(name, own_namespace) {
         return Ok(Err(ClosedNamespace::Exempt(name.into())));
     }
@@ -87,7 +87,7 @@ pub async fn check_open_to_secrets(
     client: &Client,
     name: &str,
     own_namespace: &str,
-) -> Result<Result<(), ClosedNamespace>> {
+) -> Result<Result<(), ClosedNamespace>, ClusterError> {
     Ok(if name == own_namespace {
         Err(ClosedNamespace::Own(name.into()))
     } else if is_enabled(client, name).await? {
@@ -98,7 +98,7 @@ pub async fn check_open_to_secrets(
 }
 
 /// Leaves out those that are being deleted.
-pub async fn enabled(client: &Client) -> Result<BTreeSet<String>> {
+pub async fn enabled(client: &Client) -> Result<BTreeSet<String>, ClusterError> {
     let name = |namespace: PartialObjectMeta<Namespace>| {
         let ObjectMeta { name, deletion_timestamp, .. } = namespace.metadata;
         ready(Ok(name.filter(|_| deletion_timestamp.is_none())))

@@ -16,16 +16,16 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{
-    Result,
+    ClusterError,
     api::{fields, patch},
 };
 use crate::{pki::Cert, policy::pod_certificate};
 
-pub type PodCertificateRequest = Object<Spec, Status>;
+pub type PodCertificateRequest = Object<RequestSpec, RequestStatus>;
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Spec {
+pub struct RequestSpec {
     pub pod_name: String,
     #[serde(rename = "podUID")]
     pub pod_uid: String,
@@ -45,16 +45,16 @@ pub struct Spec {
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Status {
+pub struct RequestStatus {
     conditions: Option<Vec<Condition>>,
     /// This is written but never read, since a busy cluster keeps thousands of answered requests.
     #[serde(flatten, skip_deserializing)]
-    certificate: Option<Certificate>,
+    certificate: Option<SignedCertificate>,
 }
 
 #[derive(Clone, Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Certificate {
+struct SignedCertificate {
     #[serde(rename = "certificateChain")]
     chain: String,
     not_before: Time,
@@ -62,9 +62,9 @@ struct Certificate {
     begin_refresh_at: Time,
 }
 
-impl Status {
+impl RequestStatus {
     pub fn issued(chain: &[Cert], message: &str) -> Self {
-        let certificate = chain.first().map(|leaf| Certificate {
+        let certificate = chain.first().map(|leaf| SignedCertificate {
             chain: Cert::bundle(chain),
             not_before: Time(leaf.not_before),
             not_after: Time(leaf.not_after),
@@ -104,13 +104,13 @@ pub async fn answer(
     client: &Client,
     kind: &ApiResource,
     request: &PodCertificateRequest,
-    status: &Status,
-) -> Result<bool> {
+    status: &RequestStatus,
+) -> Result<bool, ClusterError> {
     let patch =
         Patch::Merge(json!({"metadata": {"resourceVersion": request.resource_version()}, "status": status}));
     let written =
         api(client, kind, request).patch_status(&request.name_any(), &patch::params(), &patch).await;
-    match written.map_err(super::Error::from) {
+    match written.map_err(ClusterError::from) {
         Err(error) if error.is_conflict() || error.is_not_found() => Ok(false),
         written => written.map(|_| true),
     }
@@ -121,10 +121,10 @@ pub async fn is_pending(
     client: &Client,
     kind: &ApiResource,
     request: &PodCertificateRequest,
-) -> Result<bool> {
+) -> Result<bool, ClusterError> {
     let named = ListParams::default().fields(&format!("metadata.name={}", request.name_any()));
     let found = api(client, kind, request).list(&named).await?;
-    Ok(found.iter().any(|it| it.status.as_ref().and_then(Status::verdict).is_none()))
+    Ok(found.iter().any(|it| it.status.as_ref().and_then(RequestStatus::verdict).is_none()))
 }
 
 fn api(client: &Client, kind: &ApiResource, request: &PodCertificateRequest) -> Api<PodCertificateRequest> {
@@ -166,7 +166,7 @@ mod tests {
         let package = metadata["packages"].as_array().unwrap().iter().find(|it| it["name"] == "k8s-openapi");
         let crate_dir = Path::new(package.unwrap()["manifest_path"].as_str().unwrap()).parent().unwrap();
         let leaf = CaKeyPair::new_ca("it", None, Duration::from_hours(2), Timestamp::now()).unwrap().cert;
-        let answer = json!(Status::issued(&[leaf], "ours"));
+        let answer = json!(RequestStatus::issued(&[leaf], "ours"));
 
         for (release, version, has_key, has_csr, has_annotations) in [
             ("v1_34", "v1alpha1", true, false, false),
@@ -185,7 +185,7 @@ mod tests {
                 .into_iter()
                 .map(sample)
                 .collect();
-            let spec: Spec = serde_json::from_value(spec).unwrap();
+            let spec: RequestSpec = serde_json::from_value(spec).unwrap();
             assert_eq!(
                 (spec.pod_uid.as_str(), spec.max_expiration_seconds),
                 ("podUID", Some(7200)),

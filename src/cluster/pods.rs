@@ -17,7 +17,7 @@ use serde::{
 use serde_json::{Value, json, value::RawValue};
 
 use super::{
-    Result,
+    ClusterError,
     api::{
         fields,
         index::Key,
@@ -46,24 +46,32 @@ pub fn recorded() -> String {
 }
 
 /// The metadata of every unfinished pod that has a record.
-pub fn records(client: &Client) -> impl Stream<Item = Result<PartialObjectMeta<WholePod>>> {
+pub fn records(client: &Client) -> impl Stream<Item = Result<PartialObjectMeta<WholePod>, ClusterError>> {
     listed(fields::RECORD.all(client), ListParams::default().labels(&recorded()).fields(UNFINISHED))
 }
 
 /// Reads what a certificate for the pod depends on, and none of its containers. The names must be valid.
-pub async fn get(client: &Client, namespace: &str, name: &str) -> Result<Option<Pod>> {
+pub async fn get(client: &Client, namespace: &str, name: &str) -> Result<Option<Pod>, ClusterError> {
     read(&fields::POD.client(client), namespace, name).await
 }
 
 /// Also returns the full pod, for the CLI. Both are needed: the full type is that of the oldest supported
 /// Kubernetes, and lacks newer fields that our own type reads.
-pub async fn get_whole(client: &Client, namespace: &str, name: &str) -> Result<Option<(Pod, WholePod)>> {
+pub async fn get_whole(
+    client: &Client,
+    namespace: &str,
+    name: &str,
+) -> Result<Option<(Pod, WholePod)>, ClusterError> {
     let json: Option<Value> = read(client, namespace, name).await?;
     json.map(|json| Ok((Pod::deserialize(&json)?, WholePod::deserialize(&json)?))).transpose()
 }
 
 /// Hands over each pod of a namespace, or of all, reading a page at a time.
-pub async fn for_each(client: &Client, namespace: Option<&str>, mut visit: impl FnMut(Pod)) -> Result<()> {
+pub async fn for_each(
+    client: &Client,
+    namespace: Option<&str>,
+    mut visit: impl FnMut(Pod),
+) -> Result<(), ClusterError> {
     let fetch = async |params| Ok(client.request(collection(namespace).list(&params)?).await?);
     let mut pods = pin!(paged::<Box<RawValue>, _>(ListParams::default(), fetch));
     while let Some(pod) = pods.try_next().await? {
@@ -74,7 +82,7 @@ pub async fn for_each(client: &Client, namespace: Option<&str>, mut visit: impl 
 }
 
 /// Merges labels and annotations through the status subresource, which can't touch the spec.
-pub async fn patch_metadata(client: &Client, pod: &PodRef, mut metadata: Value) -> Result<()> {
+pub async fn patch_metadata(client: &Client, pod: &PodRef, mut metadata: Value) -> Result<(), ClusterError> {
     // With the UID, the write fails on a successor of the same name.
     metadata["uid"] = pod.uid.as_str().into();
     let api = fields::IDENTITY.within::<PartialObjectMeta<WholePod>>(client, &pod.namespace);
@@ -83,14 +91,14 @@ pub async fn patch_metadata(client: &Client, pod: &PodRef, mut metadata: Value) 
 }
 
 /// Asks the pod's agent for a new key and certificate, as `gatehouse renew` does.
-pub async fn ask_to_renew(client: &Client, Key { namespace, name }: &Key) -> Result<()> {
+pub async fn ask_to_renew(client: &Client, Key { namespace, name }: &Key) -> Result<(), ClusterError> {
     let request = json!({"metadata": {"annotations": {annotations::RENEW: Timestamp::now()}}});
     let api = fields::IDENTITY.within::<PartialObjectMeta<WholePod>>(client, namespace);
     found(api.patch_status(name, &patch::params(), &Patch::Merge(request)).await).map(drop)
 }
 
 /// The API server answers 429 if a disruption budget forbids it for now.
-pub async fn evict(client: &Client, pod: &PodRef, is_dry_run: bool) -> Result<()> {
+pub async fn evict(client: &Client, pod: &PodRef, is_dry_run: bool) -> Result<(), ClusterError> {
     let eviction = json!({
         "apiVersion": "policy/v1",
         "kind": "Eviction",
@@ -107,7 +115,11 @@ pub async fn evict(client: &Client, pod: &PodRef, is_dry_run: bool) -> Result<()
     found(client.request::<IgnoredAny>(request).await).map(drop)
 }
 
-async fn read<T: DeserializeOwned>(client: &Client, namespace: &str, name: &str) -> Result<Option<T>> {
+async fn read<T: DeserializeOwned>(
+    client: &Client,
+    namespace: &str,
+    name: &str,
+) -> Result<Option<T>, ClusterError> {
     found(client.request(collection(Some(namespace)).get(name, &GetParams::default())?).await)
 }
 

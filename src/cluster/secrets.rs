@@ -13,7 +13,7 @@ use kube::{
 use serde::de::DeserializeOwned;
 
 use super::{
-    Kind, Result,
+    ClusterError, Watchable,
     api::{
         fields,
         pager::{PAGE_SIZE, listed},
@@ -27,7 +27,7 @@ use crate::{
     wellknown::{ISSUE_LABEL, RENEWED, SERVICE_SECRET_LABEL, is_dns_label},
     workload::{
         annotations,
-        secret::{self, Owner, Service, takeover},
+        secret::{self, SecretOwner, Service, takeover},
     },
 };
 
@@ -59,24 +59,32 @@ pub fn selectors() -> [String; 2] {
 pub fn renewed<K: Clone + DeserializeOwned + Debug>(
     api: Api<K>,
     page_size: u32,
-) -> impl Stream<Item = Result<K>> {
+) -> impl Stream<Item = Result<K, ClusterError>> {
     stream::iter(selectors())
         .flat_map(move |it| listed(api.clone(), ListParams::default().labels(&it).limit(page_size)))
 }
 
 /// The Secrets that a CSR's certificate was delivered to, in one namespace or in all.
-pub async fn delivered(client: &Client, namespace: Option<&str>) -> Result<Vec<ObjectMeta>> {
+pub async fn delivered(client: &Client, namespace: Option<&str>) -> Result<Vec<ObjectMeta>, ClusterError> {
     let generated = ListParams::default().labels(&format!("{}={}", KIND_LABEL.0, KIND_LABEL.1));
     let all =
         listed(api::<Secret>(&fields::RECORD, client, namespace), generated).map_ok(|secret| secret.metadata);
-    match all.try_filter(|secret| ready(matches!(secret::owner(secret), Owner::Csr(_)))).try_collect().await {
+    match all
+        .try_filter(|secret| ready(matches!(secret::owner(secret), SecretOwner::Csr(_))))
+        .try_collect()
+        .await
+    {
         Err(error) if error.code() == Some(403) => Ok(Vec::new()),
         found => found,
     }
 }
 
 /// Until when a certificate that was taken over may still be served for `host`, by what its namespace says.
-pub async fn former_served_until(client: &Client, namespace: &str, host: &Name) -> Result<Option<Timestamp>> {
+pub async fn former_served_until(
+    client: &Client,
+    namespace: &str,
+    host: &Name,
+) -> Result<Option<Timestamp>, ClusterError> {
     let labeled = ListParams::default().labels(&consenting());
     let all = listed(api::<Secret>(&fields::RECORD, client, Some(namespace)), labeled);
     all.try_fold(None, async |latest, secret| Ok(takeover::served_until(&secret.metadata, host).max(latest)))
@@ -84,7 +92,7 @@ pub async fn former_served_until(client: &Client, namespace: &str, host: &Name) 
 }
 
 /// The names must be valid.
-pub async fn service(client: &Client, namespace: &str, name: &str) -> Result<Option<Service>> {
+pub async fn service(client: &Client, namespace: &str, name: &str) -> Result<Option<Service>, ClusterError> {
     let request =
         Request::new(core::Service::url_path(&(), Some(namespace))).get(name, &GetParams::default())?;
     found(fields::SERVICE.client(client).request(request).await)
@@ -95,12 +103,12 @@ pub async fn check_free(
     client: &Client,
     secret: &ObjectMeta,
     claimant: &str,
-) -> Result<Result<(), NameTaken>> {
+) -> Result<Result<(), NameTaken>, ClusterError> {
     let [namespace, name] = [&secret.namespace, &secret.name].map(|it| it.as_deref().unwrap_or_default());
     Ok(match secret::owner(secret) {
-        Owner::Foreign | Owner::Csr(_) => Err(NameTaken::Foreign(name.into())),
-        Owner::Itself => Err(NameTaken::ByItself(name.into())),
-        Owner::Service(other) if other != claimant && is_dns_label(other) => {
+        SecretOwner::Foreign | SecretOwner::Csr(_) => Err(NameTaken::Foreign(name.into())),
+        SecretOwner::Itself => Err(NameTaken::ByItself(name.into())),
+        SecretOwner::Service(other) if other != claimant && is_dns_label(other) => {
             match service(client, namespace, other).await? {
                 Some(owner) if owner.metadata.annotation(annotations::SECRET) == Some(name) => {
                     Err(NameTaken::ByService { secret: name.into(), service: other.into() })
@@ -117,7 +125,7 @@ pub async fn check_free(
 pub async fn list(
     client: &Client,
     namespace: Option<&str>,
-) -> Result<Vec<(Option<ObjectMeta>, Option<ObjectMeta>)>> {
+) -> Result<Vec<(Option<ObjectMeta>, Option<ObjectMeta>)>, ClusterError> {
     let services =
         listed(api::<core::Service>(&fields::SERVICE_SUMMARY, client, namespace), ListParams::default());
     let services: Vec<_> = services
@@ -133,7 +141,7 @@ pub async fn list(
     };
     let pair = |service: ObjectMeta| {
         let key = (service.namespace.clone(), annotation(&service, annotations::SECRET).map(String::from));
-        let owner = Owner::Service(service.name.as_deref().unwrap_or_default());
+        let owner = SecretOwner::Service(service.name.as_deref().unwrap_or_default());
         let is_its = secrets.get(&key).is_some_and(|it| secret::owner(it) == owner);
         (Some(service), is_its.then(|| secrets.remove(&key)).flatten())
     };
@@ -142,7 +150,7 @@ pub async fn list(
     Ok(pairs)
 }
 
-fn api<K: Kind<Scope = NamespaceResourceScope>>(
+fn api<K: Watchable<Scope = NamespaceResourceScope>>(
     shape: &'static Shape,
     client: &Client,
     namespace: Option<&str>,

@@ -7,7 +7,7 @@ use k8s_openapi::api::{core::v1::Service, discovery::v1::EndpointSlice};
 use kube::{Api, Client};
 
 use super::{
-    Result,
+    ClusterError,
     api::{fields, watch},
 };
 use crate::wellknown::Installation;
@@ -22,7 +22,7 @@ pub struct ClusterAddresses {
     pub api_server: Vec<IpAddr>,
 }
 
-pub async fn addresses(client: &Client, own: &Installation) -> Result<ClusterAddresses> {
+pub async fn addresses(client: &Client, own: &Installation) -> Result<ClusterAddresses, ClusterError> {
     let slice = Api::<EndpointSlice>::namespaced(client.clone(), "default").get_opt(API_SERVER).await?;
     let endpoints =
         slice.into_iter().flat_map(|slice| slice.endpoints).flat_map(|endpoint| endpoint.addresses);
@@ -40,7 +40,7 @@ pub fn changes(client: &Client, own: &Installation) -> impl Stream<Item = ()> {
     stream::select(stream::select(service(&own.namespace, &own.name), service("default", API_SERVER)), slice)
 }
 
-async fn cluster_ips(client: &Client, namespace: &str, name: &str) -> Result<Vec<IpAddr>> {
+async fn cluster_ips(client: &Client, namespace: &str, name: &str) -> Result<Vec<IpAddr>, ClusterError> {
     let service = fields::SERVICE_ADDRESSES.within::<Service>(client, namespace).get_opt(name).await?;
     let addresses = service.and_then(|service| service.spec?.cluster_ips).unwrap_or_default();
     Ok(addresses.iter().filter_map(|address| address.parse().ok()).collect())

@@ -8,7 +8,7 @@ use parking_lot::RwLock;
 use tokio::sync::Notify;
 use tracing::warn;
 
-use super::Result;
+use super::ClusterError;
 use crate::token::service_account::{BadServiceAccountToken, KeySet, ServiceAccountKeys, Signature};
 
 /// The least time between fetches, since anyone can trigger one with a made-up key ID.
@@ -45,7 +45,7 @@ impl SigningKeys {
     }
 }
 
-async fn fetch(client: &Client) -> Result<KeySet> {
+async fn fetch(client: &Client) -> Result<KeySet, ClusterError> {
     let request = http::Request::get("/openid/v1/jwks").body(Vec::new()).map_err(kube::Error::HttpError)?;
     Ok(client.request(request).await?)
 }

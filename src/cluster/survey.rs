@@ -12,7 +12,7 @@ use kube::{
 };
 
 use super::{
-    Result,
+    ClusterError,
     api::{
         fields,
         index::Key,
@@ -49,7 +49,7 @@ impl Survey {
     }
 
     /// Only enabled namespaces count, since no other gets a new root or a new certificate.
-    pub async fn for_each(&self, mut visit: impl FnMut(Consumer)) -> Result<()> {
+    pub async fn for_each(&self, mut visit: impl FnMut(Consumer)) -> Result<(), ClusterError> {
         let (enabled, mut secrets) = (namespaces::enabled(&self.client).await?, HashMap::new());
         if self.has_secrets {
             let api = fields::RECORD.all::<PartialObjectMeta<Secret>>(&self.client);

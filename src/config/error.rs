@@ -1,19 +1,19 @@
 //! What can be wrong with a file or a value that a user wrote.
 
-use super::yaml;
+use crate::config::yaml::YamlError;
 
-type Cause = Box<dyn std::error::Error + Send + Sync>;
+type BoxedError = Box<dyn std::error::Error + Send + Sync>;
 
 #[derive(Debug, thiserror::Error)]
-pub enum Error {
+pub enum ConfigError {
     #[error(transparent)]
-    Yaml(#[from] yaml::Error),
+    Yaml(#[from] YamlError),
     #[error("`{key}`: {source}")]
-    Value { key: String, source: Cause },
+    Value { key: String, source: BoxedError },
 }
 
-impl Error {
-    pub fn at(key: &str, cause: impl Into<Cause>) -> Self {
+impl ConfigError {
+    pub fn at(key: &str, cause: impl Into<BoxedError>) -> Self {
         Self::Value { key: key.into(), source: cause.into() }
     }
 }

@@ -13,7 +13,7 @@ pub mod yaml;
 
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
-pub use error::{Error, InvalidValue};
+pub use error::{ConfigError, InvalidValue};
 pub use grant::Grant;
 pub use issuer::{IssuerConfig, StepCaConfig};
 use k8s_openapi::api::core::v1::{Container, LocalObjectReference, Volume};
@@ -24,8 +24,7 @@ pub use sections::{
 use serde::Deserialize;
 pub use vault::VaultConfig;
 
-pub use self::trust::Trust;
-pub use self::url::BaseUrl;
+pub use self::{trust::Trust, url::BaseUrl};
 use crate::wellknown::{is_dns_label, is_object_name};
 
 /// The most that a ConfigMap can hold.
@@ -123,7 +122,7 @@ pub struct LifetimeOutOfRange {
 }
 
 impl Config {
-    pub fn parse(bytes: &[u8]) -> Result<Self, Error> {
+    pub fn parse(bytes: &[u8]) -> Result<Self, ConfigError> {
         let config: Self = yaml::settings(bytes)?;
         config.check_names()?;
         config.check_issuing()?;
@@ -202,15 +201,15 @@ impl Config {
             .map(|on| if on { NamePolicy::Namespace } else { NamePolicy::Open })
     }
 
-    fn check_names(&self) -> Result<(), Error> {
+    fn check_names(&self) -> Result<(), ConfigError> {
         if self.restriction().is_some_and(|restriction| restriction != self.name_policy()) {
-            return Err(Error::at(
+            return Err(ConfigError::at(
                 "namePolicy",
                 "it conflicts with `restrictCertificatesToNamespace`; keep one of the two",
             ));
         }
         if self.ca_injection.enabled && self.name_policy() == NamePolicy::Open {
-            return Err(Error::at(
+            return Err(ConfigError::at(
                 "caInjection.enabled",
                 "under `namePolicy: open` any pod could get a webhook's name and pose as it; set `namePolicy: strict`",
             ));
@@ -218,29 +217,35 @@ impl Config {
         for (key, domain) in [("clusterDomain", self.cluster_domain()), ("trustDomain", self.trust_domain())]
         {
             if !is_object_name(&domain) {
-                return Err(Error::at(key, format!("`{domain}` is not a domain such as `cluster.local`")));
+                return Err(ConfigError::at(
+                    key,
+                    format!("`{domain}` is not a domain such as `cluster.local`"),
+                ));
             }
         }
         if let Some(key) = self.allowed_names.keys().find(|key| *key != "*" && !is_dns_label(key)) {
-            return Err(Error::at("allowedNames", format!("`{key}` is neither a namespace name nor \"*\"")));
+            return Err(ConfigError::at(
+                "allowedNames",
+                format!("`{key}` is neither a namespace name nor \"*\""),
+            ));
         }
         if let Some(address) = self.address.as_ref().filter(|_| self.port().is_none()) {
-            return Err(Error::at("address", format!("`{address}` is not an address such as `:4443`")));
+            return Err(ConfigError::at("address", format!("`{address}` is not an address such as `:4443`")));
         }
         if let Some(service) = self.service.as_ref().filter(|service| !is_dns_label(service)) {
-            return Err(Error::at("service", format!("`{service}` is not a Service name")));
+            return Err(ConfigError::at("service", format!("`{service}` is not a Service name")));
         }
         Ok(())
     }
 
-    fn check_issuing(&self) -> Result<(), Error> {
+    fn check_issuing(&self) -> Result<(), ConfigError> {
         let lifetimes = self.lifetimes();
         if lifetimes.min > lifetimes.max {
-            return Err(Error::at("minCertLifetime", "it is longer than `maxCertLifetime`"));
+            return Err(ConfigError::at("minCertLifetime", "it is longer than `maxCertLifetime`"));
         }
-        lifetimes.check(lifetimes.default).map_err(|why| Error::at("certLifetime", why))?;
+        lifetimes.check(lifetimes.default).map_err(|why| ConfigError::at("certLifetime", why))?;
         let secrets = self.secret_lifetimes(self.ca_url.is_some());
-        secrets.check(secrets.default).map_err(|why| Error::at("serviceSecrets.certLifetime", why))?;
+        secrets.check(secrets.default).map_err(|why| ConfigError::at("serviceSecrets.certLifetime", why))?;
         let issuers = [
             ("caUrl", self.ca_url.is_some()),
             ("ca.secretName", self.ca.secret_name.is_some()),
@@ -249,7 +254,7 @@ impl Config {
         ];
         let mut named = issuers.into_iter().filter(|(_, is_set)| *is_set);
         if let (Some((first, _)), Some((second, _))) = (named.next(), named.next()) {
-            return Err(Error::at(
+            return Err(ConfigError::at(
                 second,
                 format!("`{first}` names an issuer too, and there can be only one; remove one of the two"),
             ));
@@ -257,7 +262,7 @@ impl Config {
         self.ca.vault.iter().try_for_each(VaultConfig::check)?;
         match &self.ca.secret_name {
             Some(name) if !is_object_name(name) => {
-                Err(Error::at("ca.secretName", format!("`{name}` is not a Secret name")))
+                Err(ConfigError::at("ca.secretName", format!("`{name}` is not a Secret name")))
             }
             _ => Ok(()),
         }

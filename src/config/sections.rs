@@ -4,7 +4,7 @@ use std::{fmt, time::Duration};
 
 use serde::Deserialize;
 
-use super::{Error, VaultConfig, duration};
+use super::{ConfigError, VaultConfig, duration};
 use crate::wellknown::{is_dns_label, is_object_name};
 
 const DAY: Duration = Duration::from_hours(24);
@@ -114,7 +114,7 @@ impl Default for InternalDomain {
 
 impl InternalDomain {
     /// These values end up in selectors and in a CEL expression.
-    pub(super) fn check(&self) -> Result<(), Error> {
+    pub(super) fn check(&self) -> Result<(), ConfigError> {
         let word = |text: &str| {
             !text.is_empty() && text.bytes().all(|c| c.is_ascii_alphanumeric() || b"-_.".contains(&c))
         };
@@ -139,7 +139,7 @@ impl InternalDomain {
             ),
         ] {
             if !valid {
-                return Err(Error::at(
+                return Err(ConfigError::at(
                     &format!("internalDomain.{name}"),
                     format!("`{value}` is not {expected}"),
                 ));
@@ -181,7 +181,7 @@ impl Default for CsrConfig {
 }
 
 impl CsrConfig {
-    pub(super) fn check(&self) -> Result<(), Error> {
+    pub(super) fn check(&self) -> Result<(), ConfigError> {
         for signer in &self.signers {
             let why = match signer.to_ascii_lowercase().split_once('/') {
                 Some((domain, _)) if domain == "kubernetes.io" || domain.ends_with(".kubernetes.io") => {
@@ -190,7 +190,7 @@ impl CsrConfig {
                 Some((domain, name)) if is_object_name(domain) && is_object_name(name) => continue,
                 _ => "is not a signer name such as `example.com/serving`",
             };
-            return Err(Error::at("csr.signers", format!("`{signer}` {why}")));
+            return Err(ConfigError::at("csr.signers", format!("`{signer}` {why}")));
         }
         Ok(())
     }
@@ -207,10 +207,10 @@ pub struct GroupResource {
 
 impl GroupResource {
     /// A kind that isn't installed blocks nothing, so a misspelling would switch a guard off.
-    pub(super) fn check(&self, key: &str) -> Result<(), Error> {
+    pub(super) fn check(&self, key: &str) -> Result<(), ConfigError> {
         let Self { group, resource } = self;
         if !is_dns_label(resource) {
-            return Err(Error::at(
+            return Err(ConfigError::at(
                 key,
                 format!(
                     "`{resource}` is not a resource; write the lower-case plural, such as `persistentvolumeclaims`"
@@ -218,7 +218,7 @@ impl GroupResource {
             ));
         }
         if matches!(group.as_str(), "core" | "v1") || !(group.is_empty() || is_object_name(group)) {
-            return Err(Error::at(
+            return Err(ConfigError::at(
                 key,
                 format!(
                     "`{group}` is not an API group; leave out the version, and write \"\" for the core group"

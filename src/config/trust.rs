@@ -3,9 +3,9 @@
 use k8s_openapi::api::core::v1::ConfigMap;
 use serde::Deserialize;
 
-use super::Error;
+use super::ConfigError;
 use crate::{
-    pki::{self, Cert, CertFile, Flaw},
+    pki::{Cert, CertFile, Flaw, PkiError},
     wellknown::is_object_name,
 };
 
@@ -23,7 +23,7 @@ pub struct Trust {
 #[derive(Debug, thiserror::Error)]
 enum BadRoots {
     #[error(transparent)]
-    Pem(#[from] pki::Error),
+    Pem(#[from] PkiError),
     #[error("the certificate for {0} is not a CA's; give the root certificate that it chains to")]
     NotACa(String),
     #[error(
@@ -75,15 +75,15 @@ impl Trust {
         !self.additional_roots.is_empty() || self.config_map.is_some()
     }
 
-    pub(super) fn check(&self) -> Result<(), Error> {
+    pub(super) fn check(&self) -> Result<(), ConfigError> {
         for (index, pem) in self.additional_roots.iter().enumerate() {
             let file = read_entry(pem.as_bytes(), MAX_ROOTS);
             file.and_then(|file| leaf_in(&file).map_or(Ok(()), Err))
-                .map_err(|why| Error::at(&format!("trust.additionalRoots[{index}]"), why))?;
+                .map_err(|why| ConfigError::at(&format!("trust.additionalRoots[{index}]"), why))?;
         }
         match &self.config_map {
             Some(name) if !is_object_name(name) => {
-                Err(Error::at("trust.configMap", format!("`{name}` is not a ConfigMap name")))
+                Err(ConfigError::at("trust.configMap", format!("`{name}` is not a ConfigMap name")))
             }
             _ => Ok(()),
         }

@@ -4,7 +4,7 @@ use std::{path::PathBuf, time::Duration};
 
 use serde::Deserialize;
 
-use super::{BaseUrl, Error, duration};
+use super::{BaseUrl, ConfigError, duration};
 use crate::{pki::Cert, wellknown::is_object_name};
 
 #[derive(Clone, Debug, Deserialize)]
@@ -82,7 +82,7 @@ impl VaultConfig {
     }
 
     /// The paths are checked because they end up in URLs and in a header.
-    pub(super) fn check(&self) -> Result<(), Error> {
+    pub(super) fn check(&self) -> Result<(), ConfigError> {
         let is_word = |part: &str| {
             !part.is_empty()
                 && !part.starts_with('.')
@@ -95,24 +95,27 @@ impl VaultConfig {
             ("namespace", namespace),
         ] {
             if let Some(path) = path.filter(|path| !path.split('/').all(is_word)) {
-                return Err(Error::at(
+                return Err(ConfigError::at(
                     &format!("ca.vault.{key}"),
                     format!("`{path}` is not a path of letters, digits, `-`, `_` and `/`"),
                 ));
             }
         }
         if let Some(name) = self.issuer().filter(|name| !is_word(name)) {
-            return Err(Error::at(
+            return Err(ConfigError::at(
                 "ca.vault.issuer",
                 format!("`{name}` is not a name of letters, digits, `-` and `_`"),
             ));
         }
         if let Some(name) = self.client_cert_secret().filter(|name| !is_object_name(name)) {
-            return Err(Error::at("ca.vault.clientCertSecretName", format!("`{name}` is not a Secret name")));
+            return Err(ConfigError::at(
+                "ca.vault.clientCertSecretName",
+                format!("`{name}` is not a Secret name"),
+            ));
         }
         if !self.ca_bundle.is_empty() {
             Cert::all_from_pem(self.ca_bundle.as_bytes())
-                .map_err(|why| Error::at("ca.vault.caBundle", why))?;
+                .map_err(|why| ConfigError::at("ca.vault.caBundle", why))?;
         }
         Ok(())
     }

@@ -19,12 +19,12 @@ use tokio_stream::wrappers::WatchStream;
 use tracing::info;
 
 use super::{
-    queue::{self, Next},
+    queue::{self, Requeue},
     write_limit::{TooManyWrites, WriteLimit},
 };
 use crate::{
     cluster::{
-        self, Kind, Retry, Retryable,
+        ClusterError, Retry, Retryable, Watchable,
         api::{
             fields,
             index::{Index, Key},
@@ -37,7 +37,7 @@ use crate::{
     issuer::LiveIssuer,
     policy::{
         annotation,
-        ca_injection::{CannotInject, FormerCas, Memory},
+        ca_injection::{CannotInject, FormerCas, InjectionMemory},
     },
     text::summarize,
     wellknown::is_dns_label,
@@ -49,7 +49,7 @@ const CONCURRENCY: usize = 4;
 /// While a former CA is kept, the Secrets that can end that are read this often.
 const RECHECK: Duration = Duration::from_mins(5);
 
-pub struct Reconciler {
+pub struct CaInjector {
     pub client: Client,
     pub issuer: LiveIssuer,
     pub events: Events,
@@ -59,16 +59,16 @@ pub struct Reconciler {
 }
 
 #[derive(Debug, thiserror::Error)]
-enum Error {
+enum CaInjectionError {
     #[error(transparent)]
     Refused(#[from] CannotInject),
     #[error(transparent)]
-    Api(#[from] cluster::Error),
+    Api(#[from] ClusterError),
     #[error(transparent)]
     TooManyWrites(#[from] TooManyWrites),
 }
 
-pub async fn run<K: Kind>(reconciler: Rc<Reconciler>) -> Infallible {
+pub async fn run<K: Watchable>(reconciler: Rc<CaInjector>) -> Infallible {
     let (annotated, memories) = (Index::default(), RefCell::new(HashMap::new()));
     let events =
         watch::objects(fields::CA_INJECTION.all::<PartialObjectMeta<K>>(&reconciler.client), watch::all());
@@ -81,7 +81,7 @@ pub async fn run<K: Kind>(reconciler: Rc<Reconciler>) -> Infallible {
         WatchStream::from_changes(reconciler.issuer.clone()).flat_map(|_| stream::iter(annotated.keys()));
     let reconcile = async |key: &Key| {
         let remembered = memories.borrow_mut().remove(key);
-        let Some(object) = annotated.get(key) else { return Next::OnChange };
+        let Some(object) = annotated.get(key) else { return Requeue::OnChange };
         let mut memory = remembered.filter(|(uid, _)| *uid == object.uid()).unwrap_or_default().1;
         let next = reconciler.reconcile(&object, &mut memory).await;
         memories.borrow_mut().insert(key.clone(), (object.uid(), memory));
@@ -95,8 +95,12 @@ fn asks_cert_manager(object: &ObjectMeta) -> bool {
     CERT_MANAGER_INJECT_CA.into_iter().any(|key| annotation(object, key).is_some())
 }
 
-impl Reconciler {
-    async fn reconcile<K: Kind>(&self, object: &PartialObjectMeta<K>, memory: &mut Memory) -> Next {
+impl CaInjector {
+    async fn reconcile<K: Watchable>(
+        &self,
+        object: &PartialObjectMeta<K>,
+        memory: &mut InjectionMemory,
+    ) -> Requeue {
         let (events, asks) = (self.events.about(object.object_ref(&())), ca_bundles::asks(&object.metadata));
         if !asks
             && annotation(&object.metadata, INJECT_CA).is_some_and(|it| !it.eq_ignore_ascii_case("false"))
@@ -107,34 +111,34 @@ impl Reconciler {
         }
         match self.inject(object, memory, &events).await {
             Ok(next) => next,
-            Err(error @ Error::Refused(_)) => {
+            Err(error @ CaInjectionError::Refused(_)) => {
                 events.warning("CAInjectionRefused", &error.to_string()).await;
-                Next::OnChange
+                Requeue::OnChange
             }
-            Err(Error::Api(error)) if !asks || error.retry() == Retry::AtOnce => Next::Retry,
+            Err(CaInjectionError::Api(error)) if !asks || error.retry() == Retry::AtOnce => Requeue::Retry,
             Err(error) => {
                 let note = format!("can't write the `caBundle`, which holds up any root rotation: {error}");
                 events.warning("CAInjectionFailed", &note).await;
-                Next::Retry
+                Requeue::Retry
             }
         }
     }
 
-    async fn inject<K: Kind>(
+    async fn inject<K: Watchable>(
         &self,
         object: &PartialObjectMeta<K>,
-        memory: &mut Memory,
+        memory: &mut InjectionMemory,
         events: &Events,
-    ) -> Result<Next, Error> {
+    ) -> Result<Requeue, CaInjectionError> {
         let (issuer, name) = (self.issuer.borrow().clone(), object.name_any());
         let Some(target) = ca_bundles::get::<K>(&self.client, &name).await? else {
-            return Ok(Next::OnChange);
+            return Ok(Requeue::OnChange);
         };
         let asks = ca_bundles::asks(&object.metadata) && !issuer.roots.own().is_empty();
         memory.is_ours &= asks && !asks_cert_manager(&object.metadata);
         memory.former = target.former_cas(&issuer.stored, memory, Timestamp::now());
         if !asks {
-            return Ok(Next::OnChange);
+            return Ok(Requeue::OnChange);
         }
         if ca_bundles::is_ours(&object.metadata) {
             return Err(CannotInject::Ours.into());
@@ -145,9 +149,9 @@ impl Reconciler {
         // webhook here.
         if let Some(patch) = target.patch(issuer.roots.own(), &memory.former)? {
             self.writes.take(&object.uid().unwrap_or_default(), Instant::now())?;
-            let patch = Patch::<()>::Json(serde_json::from_value(patch).map_err(cluster::Error::from)?);
+            let patch = Patch::<()>::Json(serde_json::from_value(patch).map_err(ClusterError::from)?);
             let api = fields::IDENTITY.all::<PartialObjectMeta<K>>(&self.client);
-            api.patch(&name, &patch::params(), &patch).await.map_err(cluster::Error::from)?;
+            api.patch(&name, &patch::params(), &patch).await.map_err(ClusterError::from)?;
             info!(kind = %K::kind(&()), name, "wrote the caBundle");
             let kept: Vec<_> =
                 memory.former.0.values().flatten().map(|ca| format!("`{}`", ca.name())).collect();
@@ -164,7 +168,7 @@ impl Reconciler {
     }
 
     /// Only a server's own namespace can say that its old certificate is out of use. Returns when to ask again.
-    async fn drop_unused(&self, former: &mut FormerCas) -> cluster::Result<Next> {
+    async fn drop_unused(&self, former: &mut FormerCas) -> Result<Requeue, ClusterError> {
         let (now, mut ends) = (Timestamp::now(), Vec::new());
         for (server, kept) in former.0.clone() {
             let until = match (&server.namespace, server.host.parse()) {
@@ -179,6 +183,6 @@ impl Reconciler {
                 ends.extend(kept.iter().map(|ca| ca.not_after).chain(until).chain([now + RECHECK]));
             }
         }
-        Ok(ends.into_iter().min().map_or(Next::OnChange, Next::at))
+        Ok(ends.into_iter().min().map_or(Requeue::OnChange, Requeue::at))
     }
 }

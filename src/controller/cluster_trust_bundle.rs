@@ -13,7 +13,7 @@ use tokio_stream::wrappers::WatchStream;
 use super::write_limit::WriteLimit;
 use crate::{
     cluster::{
-        self,
+        ClusterError,
         api::{backoff::Backoff, watch},
         certificate_apis::trust_anchors,
         events::Events,
@@ -51,7 +51,7 @@ async fn publish(
     events: &Events,
 ) -> Result<(), Box<dyn Error>> {
     let (found, issuer) =
-        (api.get_opt(CLUSTER_TRUST_BUNDLE).await.map_err(cluster::Error::from)?, issuer.borrow().clone());
+        (api.get_opt(CLUSTER_TRUST_BUNDLE).await.map_err(ClusterError::from)?, issuer.borrow().clone());
     let spec = |roots: &[Cert]| json!({"signerName": SIGNER, "trustBundle": Cert::bundle(roots)});
     let is_due =
         |roots: &[Cert]| found.as_ref().map_or(!roots.is_empty(), |it| it.data["spec"] != spec(roots));
@@ -63,7 +63,7 @@ async fn publish(
         api.patch(CLUSTER_TRUST_BUNDLE, &params, &Patch::Apply(bundle))
             .await
             .map(drop)
-            .map_err(cluster::Error::from)
+            .map_err(ClusterError::from)
     };
     let wanted: Vec<_> = trust_anchors(issuer.roots.published()).cloned().collect();
     if issuer.roots.own().is_empty() || !is_due(&wanted) {
@@ -71,7 +71,7 @@ async fn publish(
     }
     if wanted.is_empty() {
         // A bundle can't be empty, and the roots in it are no longer trusted.
-        api.delete(CLUSTER_TRUST_BUNDLE, &DeleteParams::default()).await.map_err(cluster::Error::from)?;
+        api.delete(CLUSTER_TRUST_BUNDLE, &DeleteParams::default()).await.map_err(ClusterError::from)?;
         return Ok(());
     }
     // New roots get an allowance of their own.

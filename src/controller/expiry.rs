@@ -17,7 +17,7 @@ use kube_runtime::watcher;
 
 use crate::{
     cluster::{
-        Kind,
+        Watchable,
         api::{
             fields,
             index::{Index, Key},
@@ -53,7 +53,7 @@ const LABELS: [(State, &str); 7] = [
 ];
 
 /// How many certificates are in each state, the worst first. Those that are not valid are counted by namespace.
-type Tally = BTreeMap<(State, Option<Arc<str>>), usize>;
+type StateCounts = BTreeMap<(State, Option<Arc<str>>), usize>;
 
 struct Tracked {
     uid: Box<str>,
@@ -72,7 +72,7 @@ pub async fn of_secrets(client: Client, issuer: LiveIssuer, events: Events) -> I
     run::<Secret>(&client, &ours, &issuer, &events, Counts::secret_certificates()).await
 }
 
-async fn run<K: Kind>(
+async fn run<K: Watchable>(
     client: &Client,
     chosen: &[watcher::Config],
     issuer: &LiveIssuer,
@@ -123,8 +123,8 @@ fn review(
     indexes: &[Index<Rc<Tracked>>],
     trusted: Option<&Trusted>,
     limit: usize,
-) -> (Tally, Vec<(Key, Rc<Tracked>)>) {
-    let (now, mut tally, mut due) = (Timestamp::now(), Tally::new(), Vec::<(Key, _)>::new());
+) -> (StateCounts, Vec<(Key, Rc<Tracked>)>) {
+    let (now, mut tally, mut due) = (Timestamp::now(), StateCounts::new(), Vec::<(Key, _)>::new());
     for index in indexes {
         index.for_each(|key, tracked| {
             let state = tracked.health.state(trusted, now);
@@ -142,7 +142,7 @@ fn review(
     (tally, due)
 }
 
-fn publish(tally: &Tally, counts: &mut Counts, troubled: &mut Troubled) {
+fn publish(tally: &StateCounts, counts: &mut Counts, troubled: &mut Troubled) {
     let labeled = tally.iter().filter_map(|((state, namespace), count)| {
         Some((LABELS.iter().find(|(it, _)| it == state)?.1, namespace.as_deref(), *count))
     });

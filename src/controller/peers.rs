@@ -24,7 +24,7 @@ use tracing::warn;
 
 use crate::{
     cluster::{
-        self,
+        ClusterError,
         api::{
             index::{Index, Key},
             patch, watch,
@@ -132,7 +132,7 @@ async fn answers_a_probe(address: SocketAddr) -> bool {
 }
 
 /// Reading its own pod fails if this replica is the one that is cut off. If that has just ended, the peer answers again.
-async fn mark_not_ready(api: &Api<Pod>, own: &Key, key: &Key, peer: &Replica) -> cluster::Result<bool> {
+async fn mark_not_ready(api: &Api<Pod>, own: &Key, key: &Key, peer: &Replica) -> Result<bool, ClusterError> {
     let is_due =
         Replica::if_ready(&api.get(&own.name).await?).is_some() && !answers_a_probe(peer.address).await;
     if is_due {

@@ -25,10 +25,10 @@ use tokio::sync::watch::Receiver;
 use tokio_stream::wrappers::WatchStream;
 use tracing::{info, warn};
 
-use super::queue::{self, Next};
+use super::queue::{self, Requeue};
 use crate::{
     cluster::{
-        self,
+        ClusterError,
         api::{
             backoff::Backoff,
             fields,
@@ -36,10 +36,10 @@ use crate::{
             watch,
         },
         events::Events,
-        pod_certificate_requests::{self, PodCertificateRequest, Status},
+        pod_certificate_requests::{self, PodCertificateRequest, RequestStatus},
     },
     issuance::{
-        self, ErrorKind, Issuance, Requester,
+        ErrorKind, Issuance, IssuanceError, Requester,
         kubelet::{KubeletRequest, PermanentRefusal},
         pod_record::Recorder,
     },
@@ -55,7 +55,7 @@ const RECORD_ATTEMPTS: usize = 6;
 /// How long a replica that is not the leader waits for another to answer a request.
 const HEAD_START: Duration = Duration::from_millis(150);
 
-pub struct Reconciler {
+pub struct KubeletSigner {
     pub client: Client,
     pub issuance: Issuance,
     pub events: Events,
@@ -73,9 +73,9 @@ pub struct Standby {
 #[derive(Debug, thiserror::Error)]
 enum Unanswered {
     #[error(transparent)]
-    Issuance(#[from] issuance::Error),
+    Issuance(#[from] IssuanceError),
     #[error("the API server did not accept the answer: {0}")]
-    Write(#[from] cluster::Error),
+    Write(#[from] ClusterError),
 }
 
 impl Unanswered {
@@ -87,7 +87,7 @@ impl Unanswered {
     }
 }
 
-pub async fn run(reconciler: &Reconciler, kind: &ApiResource) -> Infallible {
+pub async fn run(reconciler: &KubeletSigner, kind: &ApiResource) -> Infallible {
     let api = Api::all_with(fields::POD_CERTIFICATE_REQUEST.client(&reconciler.client), kind);
     let events = watch::objects(api, watch::all().fields(&format!("spec.signerName={SIGNER}")));
     let events = events.filter_map(|event| ready(reconciler.standby.only_pending(event, Instant::now())));
@@ -96,15 +96,15 @@ pub async fn run(reconciler: &Reconciler, kind: &ApiResource) -> Infallible {
     let elections = WatchStream::from_changes(reconciler.is_leader.clone()).filter(|leads| ready(*leads));
 
     let reconcile = async |key: &Key| {
-        let Some(request) = pending.get(key) else { return Next::OnChange };
+        let Some(request) = pending.get(key) else { return Requeue::OnChange };
         let left = reconciler.standby.head_start_left(request.spec.received_at, Instant::now());
         if !left.is_zero() && !*reconciler.is_leader.borrow() {
-            return Next::After(left);
+            return Requeue::After(left);
         }
         match reconciler.answer(&request, kind).await {
             // Only the leader retries. A new leader looks at every pending request anyway.
-            Err(_) if *reconciler.is_leader.borrow() => Next::Retry,
-            _ => Next::OnChange,
+            Err(_) if *reconciler.is_leader.borrow() => Requeue::Retry,
+            _ => Requeue::OnChange,
         }
     };
     let changes = stream::select(edits, elections.flat_map(|_| stream::iter(pending.keys())));
@@ -123,7 +123,9 @@ impl Standby {
         now: Instant,
     ) -> Option<Event<PodCertificateRequest>> {
         let (Event::Apply(request) | Event::InitApply(request)) = &event else { return Some(event) };
-        let Some(verdict) = request.status.as_ref().and_then(Status::verdict) else { return Some(event) };
+        let Some(verdict) = request.status.as_ref().and_then(RequestStatus::verdict) else {
+            return Some(event);
+        };
         let is_anothers = verdict.type_ == "Issued" && verdict.message != self.signature;
         let Event::Apply(request) = event else { return None };
         if is_anothers {
@@ -140,7 +142,7 @@ impl Standby {
     }
 }
 
-impl Reconciler {
+impl KubeletSigner {
     async fn answer(&self, object: &PodCertificateRequest, kind: &ApiResource) -> Result<(), Unanswered> {
         let namespace = &object.namespace().unwrap_or_default();
         let mut request = KubeletRequest { namespace, spec: &object.spec, found: None };
@@ -199,7 +201,8 @@ impl Reconciler {
             self.recorder().failed(pod, reason, &why).await;
         }
         let (reason, why) = denial.ok_or(obstacle)?;
-        pod_certificate_requests::answer(&self.client, kind, object, &Status::denied(reason, &why)).await?;
+        pod_certificate_requests::answer(&self.client, kind, object, &RequestStatus::denied(reason, &why))
+            .await?;
         Ok(())
     }
 
@@ -209,8 +212,8 @@ impl Reconciler {
         kind: &ApiResource,
         request: &KubeletRequest<'_>,
         chain: &[Cert],
-    ) -> cluster::Result<()> {
-        let status = Status::issued(chain, &self.standby.signature);
+    ) -> Result<(), ClusterError> {
+        let status = RequestStatus::issued(chain, &self.standby.signature);
         let (pod, serial) =
             (format!("{}/{}", request.namespace, request.spec.pod_name), chain.first().map(Cert::serial));
         match pod_certificate_requests::answer(&self.client, kind, object, &status).await {
@@ -256,7 +259,7 @@ mod tests {
         let (standby, at) = (Standby::new("us", start), |millis| start + Duration::from_millis(millis));
         let see_answer = |by: &str, millis| {
             let spec = json!({"podName": "", "podUID": "", "serviceAccountName": "", "nodeName": ""});
-            let request = json!({"metadata": {}, "spec": spec, "status": Status::issued(&[], &format!("signed by {by}"))});
+            let request = json!({"metadata": {}, "spec": spec, "status": RequestStatus::issued(&[], &format!("signed by {by}"))});
             let event =
                 standby.only_pending(Event::Apply(serde_json::from_value(request).unwrap()), at(millis));
             assert!(matches!(event, Some(Event::Delete(_))));

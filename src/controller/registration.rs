@@ -10,17 +10,17 @@ use tracing::warn;
 
 use crate::{
     cluster::{
-        self, Retry, Retryable,
+        self, ClusterError, Retry, Retryable,
         api::{backoff::Backoff, watch},
         configurations::ConfigurationApi,
         deployment,
         events::Events,
         lease,
     },
-    config::yaml,
+    config::yaml::YamlError,
     pki::Cert,
     policy::{
-        registration::{self, Action, ROLLOUT_ANNOTATION},
+        registration::{self, ROLLOUT_ANNOTATION, RegistrationAction},
         webhooks::{Configuration, ConfigurationId, WebhookSettings},
     },
     telemetry::metrics,
@@ -30,14 +30,12 @@ use crate::{
 /// Keeps a fight with another controller from becoming a flood of writes.
 const MIN_REPAIR_INTERVAL: Duration = Duration::from_millis(500);
 
-type Result<T, E = Error> = std::result::Result<T, E>;
-
 #[derive(Debug, thiserror::Error)]
-pub enum Error {
+pub enum RegistrationError {
     #[error(transparent)]
-    Api(#[from] cluster::Error),
+    Api(#[from] ClusterError),
     #[error(transparent)]
-    Manifest(#[from] yaml::Error),
+    Manifest(#[from] YamlError),
     #[error(
         "{configuration} belongs to the running Gatehouse installation {owner}; a cluster needs only one, so use that \
          installation, or uninstall it first"
@@ -45,13 +43,13 @@ pub enum Error {
     OtherInstallation { configuration: String, owner: Installation },
 }
 
-impl From<kube::Error> for Error {
+impl From<kube::Error> for RegistrationError {
     fn from(error: kube::Error) -> Self {
         Self::Api(error.into())
     }
 }
 
-impl Retryable for Error {
+impl Retryable for RegistrationError {
     fn retry(&self) -> Retry {
         if let Self::Api(error) = self { error.retry() } else { Retry::Never }
     }
@@ -70,7 +68,7 @@ pub struct Registrar {
 
 impl Registrar {
     /// One pass over all configurations. Returns those that it wrote.
-    pub async fn reconcile(&self) -> Result<Vec<ConfigurationId>> {
+    pub async fn reconcile(&self) -> Result<Vec<ConfigurationId>, RegistrationError> {
         let live = read_own(&self.client, &self.settings.installation).await?;
         let rollout = deployment::rollout(
             &self.client,
@@ -101,9 +99,11 @@ impl Registrar {
                 registration::decide(id, desired, live.as_ref(), in_charge, &self.keep_selector_keys),
                 &live,
             ) {
-                (Some(Action::Create(configuration)), _) => handle.create(&configuration).await?,
-                (Some(Action::Replace(configuration)), _) => handle.replace(&configuration).await?,
-                (Some(Action::Delete), Some(live)) => {
+                (Some(RegistrationAction::Create(configuration)), _) => handle.create(&configuration).await?,
+                (Some(RegistrationAction::Replace(configuration)), _) => {
+                    handle.replace(&configuration).await?;
+                }
+                (Some(RegistrationAction::Delete), Some(live)) => {
                     cluster::delete_unchanged(&handle.api, &live.metadata).await?;
                 }
                 _ => continue,
@@ -161,7 +161,7 @@ impl Registrar {
         }
     }
 
-    async fn is_of_another_rollout(&self, pod: Option<&str>) -> Result<bool> {
+    async fn is_of_another_rollout(&self, pod: Option<&str>) -> Result<bool, RegistrationError> {
         let Some((own, other)) = self.pod_name.as_deref().zip(pod.filter(|pod| is_object_name(pod))) else {
             return Ok(false);
         };
@@ -188,7 +188,7 @@ impl Registrar {
     }
 
     /// Whether the API server has been told to trust all of `roots`.
-    pub async fn has_published(&self, roots: &[Cert]) -> cluster::Result<bool> {
+    pub async fn has_published(&self, roots: &[Cert]) -> Result<bool, ClusterError> {
         for id in ConfigurationId::ALL {
             if self.api(id).get().await?.is_some_and(|live| !live.trusts(roots)) {
                 return Ok(false);
@@ -218,7 +218,7 @@ impl Registrar {
 pub async fn read_own(
     client: &Client,
     installation: &Installation,
-) -> Result<Vec<(ConfigurationId, Option<Configuration>)>> {
+) -> Result<Vec<(ConfigurationId, Option<Configuration>)>, RegistrationError> {
     // A newer rollout stamps the first one before it touches the others. Reading in the
     // opposite order, we can't see its changes and miss its stamp.
     let mut found = Vec::new();
@@ -229,7 +229,7 @@ pub async fn read_own(
         {
             match lease::live_leader(client, &other).await {
                 Ok(Some(_)) => {
-                    return Err(Error::OtherInstallation {
+                    return Err(RegistrationError::OtherInstallation {
                         configuration: id.name(installation),
                         owner: other,
                     });

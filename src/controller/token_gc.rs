@@ -13,7 +13,7 @@ use kube::{
 };
 use tracing::{debug, warn};
 
-use super::queue::{self, Next};
+use super::queue::{self, Requeue};
 use crate::{
     cluster::{
         self,
@@ -35,7 +35,7 @@ const CONCURRENCY: usize = 16;
 const POD_DEADLINE: Duration = Duration::from_secs(40);
 
 #[derive(Debug, PartialEq)]
-enum Action<'a> {
+enum TokenAction<'a> {
     WaitUntil(Timestamp),
     /// Delete the Secret unless a pod has this token ID.
     LookForPod(&'a str),
@@ -62,20 +62,20 @@ pub async fn run(client: &Client, token_lifetime: Duration) -> Infallible {
         .follow(events, |secret| Token::of(secret.metadata, token_lifetime, Timestamp::now()).map(Rc::new));
     let reconcile = async |key: &Key| match tokens.get(key) {
         Some(token) => collect(client, key, &token).await,
-        None => Next::OnChange,
+        None => Requeue::OnChange,
     };
     queue::run(changes.map(|change| change.key), CONCURRENCY, reconcile).await
 }
 
-async fn collect(client: &Client, key: &Key, token: &Token) -> Next {
+async fn collect(client: &Client, key: &Key, token: &Token) -> Requeue {
     let (namespace, name) = (&*key.namespace, &*key.name);
     match token.action(Timestamp::now()) {
-        Action::WaitUntil(time) => return Next::at(time),
-        Action::LookForPod(id) if !is_pod_missing(client, namespace, id).await => {
+        TokenAction::WaitUntil(time) => return Requeue::at(time),
+        TokenAction::LookForPod(id) if !is_pod_missing(client, namespace, id).await => {
             token.is_pod_found.set(true);
-            return Next::at(token.expires);
+            return Requeue::at(token.expires);
         }
-        Action::LookForPod(_) | Action::Delete => {}
+        TokenAction::LookForPod(_) | TokenAction::Delete => {}
     }
     let seen = ObjectMeta {
         name: Some(name.into()),
@@ -90,12 +90,12 @@ async fn collect(client: &Client, key: &Key, token: &Token) -> Next {
         }
         Err(error) if !error.is_conflict() => {
             warn!(namespace, name, "can't delete an expired token Secret: {error}");
-            return Next::Retry;
+            return Requeue::Retry;
         }
         // It is gone or has changed, and the watch will say which.
         Ok(false) | Err(_) => {}
     }
-    Next::OnChange
+    Requeue::OnChange
 }
 
 /// A consistent list can make the API server read every pod of the namespace from etcd. So its cache is asked first,
@@ -108,12 +108,12 @@ async fn is_pod_missing(client: &Client, namespace: &str, token_id: &str) -> boo
 }
 
 impl Token {
-    fn action(&self, now: Timestamp) -> Action<'_> {
+    fn action(&self, now: Timestamp) -> TokenAction<'_> {
         match self.pod.as_ref().filter(|_| !self.is_pod_found.get()) {
-            _ if now >= self.expires => Action::Delete,
-            Some((id, deadline)) if now >= *deadline => Action::LookForPod(id),
-            Some((_, deadline)) => Action::WaitUntil(self.expires.min(*deadline)),
-            None => Action::WaitUntil(self.expires),
+            _ if now >= self.expires => TokenAction::Delete,
+            Some((id, deadline)) if now >= *deadline => TokenAction::LookForPod(id),
+            Some((_, deadline)) => TokenAction::WaitUntil(self.expires.min(*deadline)),
+            None => TokenAction::WaitUntil(self.expires),
         }
     }
 
@@ -149,12 +149,12 @@ mod tests {
                 "labels": {TOKEN_ID_LABEL: "id"}, "annotations": {TOKEN_EXPIRY_ANNOTATION: after(300)},
             });
             let token = Token::of(serde_json::from_value(secret).unwrap(), Duration::ZERO, seen).unwrap();
-            assert_eq!(token.action(after(34)), Action::WaitUntil(after(40)));
-            assert_eq!(token.action(after(40)), Action::LookForPod("id"));
+            assert_eq!(token.action(after(34)), TokenAction::WaitUntil(after(40)));
+            assert_eq!(token.action(after(40)), TokenAction::LookForPod("id"));
             token.is_pod_found.set(true);
             assert_eq!(
                 [40, 300].map(|at| token.action(after(at))),
-                [Action::WaitUntil(after(300)), Action::Delete]
+                [TokenAction::WaitUntil(after(300)), TokenAction::Delete]
             );
         }
     }

@@ -25,13 +25,13 @@ use tokio_stream::wrappers::WatchStream;
 use tracing::info;
 
 use super::{
-    queue::{self, Next},
+    queue::{self, Requeue},
     write_limit::{TooManyWrites, WriteLimit},
 };
 use crate::{
     ca::holdup::Holdup,
     cluster::{
-        self,
+        ClusterError,
         api::{
             fields,
             index::{Index, Key},
@@ -72,9 +72,9 @@ pub struct Publisher {
 }
 
 #[derive(Debug, thiserror::Error)]
-enum Error {
+enum TrustBundleError {
     #[error(transparent)]
-    Api(#[from] cluster::Error),
+    Api(#[from] ClusterError),
     #[error(transparent)]
     TooManyWrites(#[from] TooManyWrites),
 }
@@ -154,28 +154,28 @@ impl Publisher {
         }
     }
 
-    async fn reconcile(&self, key: &Key) -> Next {
+    async fn reconcile(&self, key: &Key) -> Requeue {
         let (namespace, is_own) = (&*key.namespace, *key.namespace == self.own_namespace);
         if !is_own && self.enabled.get(&Key::new("", namespace)).is_none() {
             self.offered.borrow_mut().remove(key);
-            return Next::OnChange;
+            return Requeue::OnChange;
         }
         if self.issuer.borrow().roots.own().is_empty() {
-            return Next::OnChange;
+            return Requeue::OnChange;
         }
         let wanted = self.wanted();
         let checksum = wanted.checksum();
         let work = async {
             let is_announced = !is_own || self.announce(&wanted).await?;
             self.write(key, &wanted, &checksum).await?;
-            Ok(if is_announced { Next::OnChange } else { Next::Retry })
+            Ok(if is_announced { Requeue::OnChange } else { Requeue::Retry })
         };
-        let outcome: Result<_, Error> = work.await;
+        let outcome: Result<_, TrustBundleError> = work.await;
         // A team can make its bundle refuse every write, or hang on one, so a rotation waits only if the fault is not the
         // team's. With a missing right or an API server in trouble, the operator's own bundle can't be written either.
         let holds_up = match &outcome {
-            Err(Error::Api(_)) if is_own => true,
-            Err(Error::Api(error)) if !error.is_rejection() => self
+            Err(TrustBundleError::Api(_)) if is_own => true,
+            Err(TrustBundleError::Api(error)) if !error.is_rejection() => self
                 .apply(&self.own_namespace, &wanted, PatchParams::apply(FIELD_MANAGER).dry_run())
                 .await
                 .is_err(),
@@ -195,12 +195,12 @@ impl Publisher {
                 let note =
                     format!("can't publish the trust bundle in namespace `{namespace}`, {effect}: {error}");
                 self.events.warning("TrustBundleFailed", &note).await;
-                Next::Retry
+                Requeue::Retry
             }
         }
     }
 
-    async fn write(&self, key: &Key, wanted: &Bundle, checksum: &str) -> Result<(), Error> {
+    async fn write(&self, key: &Key, wanted: &Bundle, checksum: &str) -> Result<(), TrustBundleError> {
         if self.checksums.get(key).as_deref() == Some(checksum) {
             return Ok(());
         }
@@ -211,7 +211,7 @@ impl Publisher {
         Ok(())
     }
 
-    async fn apply(&self, namespace: &str, wanted: &Bundle, params: PatchParams) -> cluster::Result<()> {
+    async fn apply(&self, namespace: &str, wanted: &Bundle, params: PatchParams) -> Result<(), ClusterError> {
         let bundle = json!({
             "apiVersion": "v1",
             "kind": "ConfigMap",
@@ -224,7 +224,7 @@ impl Publisher {
     }
 
     /// Reports the roots that were not published before, however they came. Returns whether each has its Event.
-    async fn announce(&self, wanted: &Bundle) -> cluster::Result<bool> {
+    async fn announce(&self, wanted: &Bundle) -> Result<bool, ClusterError> {
         let mut announced = match self.announced.take() {
             Some(roots) => roots,
             None => Bundle::read(&self.client, &self.own_namespace).await?.unwrap_or_default().roots(),

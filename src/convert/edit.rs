@@ -5,14 +5,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::{Map, Value, json};
 
 use super::{
-    Error, MAX_CERTIFICATES, Options,
-    model::{self, Certificate, Id, Issuer},
+    ConvertError, ConvertOptions, MAX_CERTIFICATES,
+    model::{self, CertManagerIssuer, Certificate, Id},
     request::SecretAnnotations,
-    trust::{Hierarchy, Mentions, Reason},
+    trust::{Hierarchy, Mentions, ReasonToLeave},
 };
 use crate::{
     config::yaml,
-    policy::ca_injection::{CannotInject, Target},
+    policy::ca_injection::{CannotInject, InjectionTarget},
     wellknown::{ENABLED_SELECTOR, ISSUE_LABEL},
     workload::annotations::{CERT_MANAGER_INJECT_CA, INJECT_CA},
 };
@@ -22,7 +22,7 @@ const NOT_COPIED: [&str; 4] =
     ["cert-manager.io/", "kubectl.kubernetes.io/", "helm.sh/hook", "argocd.argoproj.io/hook"];
 
 pub struct Editor<'a> {
-    options: &'a Options<'a>,
+    options: &'a ConvertOptions<'a>,
     hierarchy: Hierarchy<'a>,
     /// The namespace of objects that have none.
     namespace: &'a str,
@@ -38,19 +38,21 @@ impl Editor<'_> {
     /// Returns what becomes of each object, and the notes.
     pub fn run(
         objects: &[&Value],
-        options: &Options<'_>,
-    ) -> Result<(Vec<Option<Value>>, Vec<String>), Error> {
+        options: &ConvertOptions<'_>,
+    ) -> Result<(Vec<Option<Value>>, Vec<String>), ConvertError> {
         let namespace = options.namespace.or_else(|| implied_namespace(objects)).unwrap_or("default");
         let (mut certificates, mut issuers, mut mentions) = (Vec::new(), Vec::new(), Mentions::default());
         for (index, object) in objects.iter().enumerate() {
             match model::kind(object) {
                 Some("Certificate") => certificates.push(Certificate::read(index, object, namespace)?),
-                Some("Issuer" | "ClusterIssuer") => issuers.push(Issuer::read(index, object, namespace)),
+                Some("Issuer" | "ClusterIssuer") => {
+                    issuers.push(CertManagerIssuer::read(index, object, namespace));
+                }
                 _ => mentions.add(object),
             }
         }
         if certificates.len().max(issuers.len()) > MAX_CERTIFICATES {
-            return Err(Error::TooMany);
+            return Err(ConvertError::TooMany);
         }
         let mut editor = Editor {
             options,
@@ -68,11 +70,11 @@ impl Editor<'_> {
         Ok((editor.objects, editor.notes))
     }
 
-    fn check_included(&self) -> Result<(), Error> {
+    fn check_included(&self) -> Result<(), ConvertError> {
         self.options.include.iter().try_for_each(|name| {
             match self.hierarchy.certificates.iter().find(|it| is_named(it, name)) {
-                None => Err(Error::NotFound(name.clone())),
-                Some(ca) if self.leaves_of(ca).next().is_none() => Err(Error::LoneCa(ca.id.clone())),
+                None => Err(ConvertError::NotFound(name.clone())),
+                Some(ca) if self.leaves_of(ca).next().is_none() => Err(ConvertError::LoneCa(ca.id.clone())),
                 Some(_) => Ok(()),
             }
         })
@@ -99,7 +101,9 @@ impl Editor<'_> {
                 }
             });
             match reason {
-                Some(reason @ (Reason::Shared(_) | Reason::MustBeCa(_))) if !self.is_included(ca) => {
+                Some(reason @ (ReasonToLeave::Shared(_) | ReasonToLeave::MustBeCa(_)))
+                    if !self.is_included(ca) =>
+                {
                     self.leave(ca, &reason);
                 }
                 _ if issuers
@@ -134,7 +138,7 @@ impl Editor<'_> {
         self.notes.push(format!("removed: {} {id}", model::kind(&object).unwrap_or_default()));
     }
 
-    fn leave(&mut self, certificate: &Certificate, reason: &Reason) {
+    fn leave(&mut self, certificate: &Certificate, reason: &ReasonToLeave) {
         let (id, can_move) = (&certificate.id, self.leaves_of(certificate).next().is_some());
         let advice =
             if can_move { format!(". `--include {id}` converts it regardless") } else { String::new() };
@@ -276,8 +280,8 @@ fn is_named(certificate: &Certificate, name: &str) -> bool {
 
 /// Returns whether the object has a `caBundle` to fill. One that has none only loses cert-manager's annotation.
 fn ask_for_our_roots(object: &mut Value) -> bool {
-    let target = yaml::typed::<Target>(object).ok();
-    let fields = target.as_ref().map(Target::fields);
+    let target = yaml::typed::<InjectionTarget>(object).ok();
+    let fields = target.as_ref().map(InjectionTarget::fields);
     // A placeholder would overwrite our roots at each apply.
     for (path, _) in fields.iter().flatten().flatten().filter(|(_, field)| field.roots().is_empty()) {
         object.pointer_mut(path).and_then(Value::as_object_mut).map(|it| it.remove("caBundle"));

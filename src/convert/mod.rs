@@ -13,11 +13,11 @@ use serde_json::{Value, json};
 
 use self::{edit::Editor, model::Id};
 use crate::{
-    config::yaml::{self, Source},
+    config::yaml::{self, DocumentText, YamlError},
     policy::Rules,
 };
 
-pub struct Options<'a> {
+pub struct ConvertOptions<'a> {
     pub rules: &'a Rules,
     pub namespace: Option<&'a str>,
     /// The Certificates to convert whatever speaks against it, each by `NAME` or `NAMESPACE/NAME`.
@@ -31,13 +31,13 @@ pub struct Converted {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum Error {
+pub enum ConvertError {
     #[error(transparent)]
-    Yaml(#[from] yaml::Error),
+    Yaml(#[from] YamlError),
     #[error("the document that starts at line {line}: {source}")]
-    Document { line: usize, source: yaml::Error },
+    Document { line: usize, source: YamlError },
     #[error("the spec of Certificate {id}: {source}")]
-    Certificate { id: Id, source: yaml::Error },
+    Certificate { id: Id, source: YamlError },
     #[error("Certificate {0} has no `secretName`")]
     NoSecretName(Id),
     #[error("it has more than the limit of {MAX_CERTIFICATES} Certificates or Issuers; convert it in parts")]
@@ -54,10 +54,10 @@ pub enum Error {
 const MAX_CERTIFICATES: usize = 1000;
 
 /// A document that needs no change comes out as it went in.
-pub fn convert(bytes: &[u8], options: &Options<'_>) -> Result<Converted, Error> {
+pub fn convert(bytes: &[u8], options: &ConvertOptions<'_>) -> Result<Converted, ConvertError> {
     let text = yaml::decode(bytes)?;
     let documents = yaml::split(&text).into_iter().map(|source| Ok((objects_in(&source)?, source)));
-    let documents = documents.collect::<Result<Vec<_>, Error>>()?;
+    let documents = documents.collect::<Result<Vec<_>, ConvertError>>()?;
     let objects: Vec<_> = documents.iter().flat_map(|(objects, _)| objects).collect();
     let (edited, notes) = Editor::run(&objects, options)?;
 
@@ -73,7 +73,7 @@ pub fn convert(bytes: &[u8], options: &Options<'_>) -> Result<Converted, Error> 
     Ok(Converted { manifests, notes })
 }
 
-fn objects_in(source: &Source<'_>) -> Result<Vec<Value>, Error> {
+fn objects_in(source: &DocumentText<'_>) -> Result<Vec<Value>, ConvertError> {
     match yaml::manifests(source.text) {
         Ok(documents) => Ok(yaml::objects(documents).collect()),
         // Helm and kubectl take some YAML that we don't, such as a repeated key. It may still name a CA's Secret.
@@ -84,7 +84,7 @@ fn objects_in(source: &Source<'_>) -> Result<Vec<Value>, Error> {
         {
             Ok(vec![json!({"text": source.text})])
         }
-        Err(error) => Err(Error::Document { line: source.line, source: error }),
+        Err(error) => Err(ConvertError::Document { line: source.line, source: error }),
     }
 }
 

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::Error;
+use super::ConvertError;
 use crate::config::yaml;
 
 /// The namespace is empty for a ClusterIssuer.
@@ -19,16 +19,16 @@ pub struct Certificate {
     /// Its place among the input's objects.
     pub index: usize,
     pub id: Id,
-    pub spec: Spec,
+    pub spec: CertManagerSpec,
 }
 
-pub struct Issuer {
+pub struct CertManagerIssuer {
     pub index: usize,
     pub id: Id,
-    pub source: Source,
+    pub source: IssuerSource,
 }
 
-pub enum Source {
+pub enum IssuerSource {
     SelfSigned,
     /// The name of the CA's Secret.
     Ca(String),
@@ -38,7 +38,7 @@ pub enum Source {
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Spec {
+pub struct CertManagerSpec {
     pub secret_name: String,
     issuer_ref: IssuerRef,
     #[serde(rename = "isCA")]
@@ -51,9 +51,9 @@ pub struct Spec {
     pub subject: BTreeMap<String, Value>,
     pub usages: Vec<String>,
     pub duration: Option<String>,
-    pub private_key: PrivateKey,
+    pub private_key: PrivateKeySpec,
     pub keystores: BTreeMap<String, Keystore>,
-    pub secret_template: Template,
+    pub secret_template: SecretTemplate,
     #[serde(flatten)]
     pub rest: BTreeMap<String, Value>,
 }
@@ -68,7 +68,7 @@ struct IssuerRef {
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct PrivateKey {
+pub struct PrivateKeySpec {
     pub algorithm: String,
     pub size: u32,
     pub encoding: String,
@@ -84,7 +84,7 @@ pub struct Keystore {
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct Template {
+pub struct SecretTemplate {
     pub labels: BTreeMap<String, String>,
     pub annotations: BTreeMap<String, String>,
 }
@@ -117,12 +117,12 @@ impl fmt::Display for Id {
 }
 
 impl Certificate {
-    pub fn read(index: usize, object: &Value, default_namespace: &str) -> Result<Self, Error> {
+    pub fn read(index: usize, object: &Value, default_namespace: &str) -> Result<Self, ConvertError> {
         let id = Id::of(object, default_namespace);
-        match yaml::typed::<Spec>(&object["spec"]) {
-            Ok(spec) if spec.secret_name.is_empty() => Err(Error::NoSecretName(id)),
+        match yaml::typed::<CertManagerSpec>(&object["spec"]) {
+            Ok(spec) if spec.secret_name.is_empty() => Err(ConvertError::NoSecretName(id)),
             Ok(spec) => Ok(Self { index, id, spec }),
-            Err(source) => Err(Error::Certificate { id, source }),
+            Err(source) => Err(ConvertError::Certificate { id, source }),
         }
     }
 
@@ -147,7 +147,7 @@ impl Certificate {
 
     /// One that lists no usage for TLS is good for both. It is taken for a client's if it names no server, or somebody.
     pub fn is_for_clients(&self) -> bool {
-        let Spec { dns_names, ip_addresses, uris, email_addresses, .. } = &self.spec;
+        let CertManagerSpec { dns_names, ip_addresses, uris, email_addresses, .. } = &self.spec;
         let names_somebody =
             dns_names.len() + ip_addresses.len() == 0 || uris.len() + email_addresses.len() > 0;
         self.has_usage("client auth")
@@ -156,13 +156,13 @@ impl Certificate {
     }
 }
 
-impl Issuer {
+impl CertManagerIssuer {
     pub fn read(index: usize, object: &Value, default_namespace: &str) -> Self {
         let spec = &object["spec"];
         let source = match spec["ca"]["secretName"].as_str() {
-            Some(secret) => Source::Ca(secret.into()),
-            None if spec.get("selfSigned").is_some() => Source::SelfSigned,
-            None => Source::Other,
+            Some(secret) => IssuerSource::Ca(secret.into()),
+            None if spec.get("selfSigned").is_some() => IssuerSource::SelfSigned,
+            None => IssuerSource::Other,
         };
         Self { index, id: Id::of(object, default_namespace), source }
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use super::model::{Certificate, PrivateKey, Spec};
+use super::model::{CertManagerSpec, Certificate, PrivateKeySpec};
 use crate::{
     config::{delivery::word, duration},
     files::DEFAULT_PASSWORD,
@@ -63,7 +63,7 @@ impl SecretAnnotations {
         [NAME, SANS].iter().any(|key| self.values.contains_key(key))
     }
 
-    fn add_names(&mut self, spec: &Spec, namespace: &str, rules: &Rules) {
+    fn add_names(&mut self, spec: &CertManagerSpec, namespace: &str, rules: &Rules) {
         let context = NameContext { namespace, ..NameContext::default() };
         let mut keep = |text: &&String| {
             let checked =
@@ -83,7 +83,7 @@ impl SecretAnnotations {
         self.set(SANS, &sans.join(","));
     }
 
-    fn add_subject(&mut self, spec: &Spec, namespace: &str, rules: &Rules) {
+    fn add_subject(&mut self, spec: &CertManagerSpec, namespace: &str, rules: &Rules) {
         let mut kept = Vec::new();
         for (key, values) in spec.subject.iter().filter(|(_, values)| !is_empty(values)).rev() {
             let new = match &**key {
@@ -110,7 +110,7 @@ impl SecretAnnotations {
         self.set(SUBJECT, &kept.join(","));
     }
 
-    fn add_lifetime(&mut self, spec: &Spec, rules: &Rules) {
+    fn add_lifetime(&mut self, spec: &CertManagerSpec, rules: &Rules) {
         let Some(text) = &spec.duration else { return };
         let allowed = &rules.secret_lifetimes;
         match duration::parse(text) {
@@ -125,7 +125,7 @@ impl SecretAnnotations {
         }
     }
 
-    fn add_key(&mut self, key: &PrivateKey) {
+    fn add_key(&mut self, key: &PrivateKeySpec) {
         let (key_type, is_exact) = match (&*key.algorithm.to_ascii_uppercase(), key.size) {
             ("ECDSA", 0 | 256) => (KeyType::EcP256, true),
             ("ECDSA", size) => (KeyType::EcP384, size == 384),
@@ -144,7 +144,7 @@ impl SecretAnnotations {
         self.dropped.extend(differences.into_iter().flatten());
     }
 
-    fn add_stores(&mut self, spec: &Spec) {
+    fn add_stores(&mut self, spec: &CertManagerSpec) {
         for (format, store) in spec.keystores.iter().filter(|(_, store)| store.create) {
             if format != "pkcs12" {
                 self.dropped.push(format!(

@@ -35,11 +35,11 @@ fn hook(from: &str) -> Value {
     json!({"kind": "ValidatingWebhookConfiguration", "metadata": metadata, "webhooks": [{"clientConfig": config}]})
 }
 
-fn convert_text(text: &[u8], config: &str, include: &[&str]) -> Result<Converted, Error> {
+fn convert_text(text: &[u8], config: &str, include: &[&str]) -> Result<Converted, ConvertError> {
     let rules =
         Rules::new(&Config::parse(format!("namePolicy: strict\n{config}").as_bytes()).unwrap(), Vec::new());
     let include: Vec<_> = include.iter().map(ToString::to_string).collect();
-    convert(text, &Options { rules: &rules, namespace: None, include: &include })
+    convert(text, &ConvertOptions { rules: &rules, namespace: None, include: &include })
 }
 
 fn run(objects: &[Value], config: &str, include: &[&str]) -> (Vec<Value>, String) {

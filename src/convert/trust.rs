@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 
-use super::model::{Certificate, Id, Issuer, Source};
+use super::model::{CertManagerIssuer, Certificate, Id, IssuerSource};
 use crate::{
     pki::MAX_INTERMEDIATES,
     workload::{annotations::CERT_MANAGER_INJECT_CA, secret::NAMES},
@@ -14,7 +14,7 @@ use crate::{
 
 /// Why a Certificate is left to cert-manager.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
-pub enum Reason {
+pub enum ReasonToLeave {
     #[error("{0} must be a CA certificate, and Gatehouse issues none")]
     MustBeCa(Id),
     #[error(
@@ -35,7 +35,7 @@ pub enum Reason {
 
 pub struct Hierarchy<'a> {
     pub certificates: &'a [Certificate],
-    pub issuers: &'a [Issuer],
+    pub issuers: &'a [CertManagerIssuer],
     /// What the other objects refer to.
     pub mentions: Mentions,
 }
@@ -53,7 +53,7 @@ pub struct Mentions {
 
 impl Hierarchy<'_> {
     /// Why each certificate stays, in their order.
-    pub fn reasons(&self) -> Vec<Option<Reason>> {
+    pub fn reasons(&self) -> Vec<Option<ReasonToLeave>> {
         let mut families = BTreeMap::<_, Vec<_>>::new();
         for certificate in self.certificates {
             families.entry(self.family(certificate)).or_default().push(certificate);
@@ -62,15 +62,14 @@ impl Hierarchy<'_> {
             families.iter().map(|(key, members)| (key, self.reason(members))).collect();
         let reason = |it: &Certificate| match reasons.get(&self.family(it)).cloned().flatten() {
             // The API server is the peer, and will trust us. Some charts leave the choice of the issuer to their user.
-            Some(Reason::Outside(_))
+            Some(ReasonToLeave::Outside(_))
                 if self.issuer_of(it).is_none() && !it.spec.is_ca && self.is_injected(it) =>
             {
                 None
             }
             // Two peers that pin each other may each have an Issuer of their own.
             None if self.is_self_signed(it) && !it.spec.is_ca && !self.is_injected(it) => {
-                let is_pin =
-                    |why: &&Reason| matches!(why, Reason::Pinned(by) if by.namespace == it.id.namespace);
+                let is_pin = |why: &&ReasonToLeave| matches!(why, ReasonToLeave::Pinned(by) if by.namespace == it.id.namespace);
                 reasons.values().flatten().find(is_pin).cloned()
             }
             reason => reason,
@@ -84,23 +83,23 @@ impl Hierarchy<'_> {
         std::iter::successors(Some(certificate), |it| self.parent(it)).take(MAX_INTERMEDIATES + 2)
     }
 
-    pub fn issuer_of(&self, certificate: &Certificate) -> Option<&Issuer> {
+    pub fn issuer_of(&self, certificate: &Certificate) -> Option<&CertManagerIssuer> {
         let id = certificate.issuer()?;
         self.issuers.iter().find(|issuer| issuer.id == id)
     }
 
     /// Whether something else than the Certificates may need the issuer. Any namespace may use a ClusterIssuer.
-    pub fn is_shared(&self, issuer: &Issuer) -> bool {
+    pub fn is_shared(&self, issuer: &CertManagerIssuer) -> bool {
         self.mentions.issuers.contains(&issuer.id.name) || issuer.id.namespace.is_empty()
     }
 
-    pub fn signs_with(issuer: &Issuer, ca: &Certificate) -> bool {
-        matches!(&issuer.source, Source::Ca(secret) if *secret == ca.spec.secret_name)
+    pub fn signs_with(issuer: &CertManagerIssuer, ca: &Certificate) -> bool {
+        matches!(&issuer.source, IssuerSource::Ca(secret) if *secret == ca.spec.secret_name)
             && ["", &ca.id.namespace].contains(&&*issuer.id.namespace)
     }
 
     fn is_self_signed(&self, certificate: &Certificate) -> bool {
-        self.issuer_of(certificate).is_some_and(|it| matches!(it.source, Source::SelfSigned))
+        self.issuer_of(certificate).is_some_and(|it| matches!(it.source, IssuerSource::SelfSigned))
     }
 
     fn is_injected(&self, leaf: &Certificate) -> bool {
@@ -117,12 +116,12 @@ impl Hierarchy<'_> {
         (top.spec.is_ca, top.issuer().filter(|_| !top.spec.is_ca).unwrap_or_else(|| top.id.clone()))
     }
 
-    fn reason(&self, family: &[&Certificate]) -> Option<Reason> {
+    fn reason(&self, family: &[&Certificate]) -> Option<ReasonToLeave> {
         let (cas, leaves): (Vec<&Certificate>, Vec<_>) = family.iter().partition(|it| it.spec.is_ca);
         let top = self.lineage(family.first()?).last()?;
         // A root that only signs the leaves is what our root replaces. Any other CA is there for its own sake.
         if let Some(ca) = cas.iter().rfind(|ca| ca.id != top.id || leaves.is_empty()) {
-            return Some(Reason::MustBeCa(ca.id.clone()));
+            return Some(ReasonToLeave::MustBeCa(ca.id.clone()));
         }
         let is_self_signed = self.is_self_signed(top);
         // A `caBundle` shows that a leaf is a server's. One under a CA that lists no usage may be a peer's, if it has
@@ -135,16 +134,16 @@ impl Hierarchy<'_> {
             // Such a leaf vouches for nobody but itself, whatever usages it lists.
             (_, [lone]) if is_self_signed && cas.is_empty() && self.is_injected(lone) => {}
             (Some(client), _) if is_self_signed && cas.is_empty() => {
-                return Some(Reason::Pinned(client.id.clone()));
+                return Some(ReasonToLeave::Pinned(client.id.clone()));
             }
-            (Some(client), _) => return Some(Reason::Clients(client.id.clone())),
-            (None, _) if !is_self_signed => return Some(Reason::Outside(top.issuer_name().into())),
+            (Some(client), _) => return Some(ReasonToLeave::Clients(client.id.clone())),
+            (None, _) if !is_self_signed => return Some(ReasonToLeave::Outside(top.issuer_name().into())),
             (None, _) => {}
         }
         let root = cas.first()?;
         let issuer = self.issuers.iter().find(|it| Self::signs_with(it, root) && self.is_shared(it));
         let secret = self.mentions.words.get(&root.spec.secret_name);
-        issuer.map(|it| &it.id.name).or(secret).cloned().map(Reason::Shared)
+        issuer.map(|it| &it.id.name).or(secret).cloned().map(ReasonToLeave::Shared)
     }
 }
 

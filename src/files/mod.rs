@@ -48,7 +48,7 @@ pub struct Layout {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum Error {
+pub enum FilesError {
     #[error("can't write PKCS#12: {0}")]
     KeyStore(#[from] p12_keystore::error::Error),
     #[error("can't write PKCS#12: the password has a character that the format can't hold, such as an emoji")]
@@ -73,7 +73,7 @@ impl Layout {
         [self.roots_file.as_str()].into_iter().chain(further)
     }
 
-    pub fn key_files(&self, key: &PrivateKey, chain: &[Cert]) -> Result<Files<'_>, Error> {
+    pub fn key_files(&self, key: &PrivateKey, chain: &[Cert]) -> Result<Files<'_>, FilesError> {
         let contents = |name| match name {
             COMBINED => Ok((key.to_pem() + &Cert::bundle(chain)).into()),
             KEY_STORE => self.key_store(key, chain),
@@ -84,7 +84,7 @@ impl Layout {
     }
 
     /// The roots file itself never has the public roots, or an mTLS server would accept any public certificate.
-    pub fn trust_files(&self, roots: &[Cert]) -> Result<Files<'_>, Error> {
+    pub fn trust_files(&self, roots: &[Cert]) -> Result<Files<'_>, FilesError> {
         let with_public = || [roots, &Cert::public_roots()].concat();
         let contents = |name| match name {
             TRUST_STORE => self.trust_store(roots),
@@ -115,7 +115,7 @@ impl Layout {
         self.formats.contains(&format)
     }
 
-    fn key_store(&self, key: &PrivateKey, chain: &[Cert]) -> Result<Vec<u8>, Error> {
+    fn key_store(&self, key: &PrivateKey, chain: &[Cert]) -> Result<Vec<u8>, FilesError> {
         let id = chain.first().map(Cert::serial).unwrap_or_default();
         let chain =
             chain.iter().map(|cert| Certificate::from_der(cert.der())).collect::<Result<Vec<_>, _>>()?;
@@ -126,7 +126,7 @@ impl Layout {
         Ok(store.writer(self.pkcs12_password.expose_secret()).write()?)
     }
 
-    fn trust_store(&self, roots: &[Cert]) -> Result<Vec<u8>, Error> {
-        trust_store::encode(roots, self.pkcs12_password.expose_secret()).ok_or(Error::TrustStore)
+    fn trust_store(&self, roots: &[Cert]) -> Result<Vec<u8>, FilesError> {
+        trust_store::encode(roots, self.pkcs12_password.expose_secret()).ok_or(FilesError::TrustStore)
     }
 }

@@ -61,7 +61,7 @@ enum Buffer {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum Error {
+pub enum BodyError {
     #[error("the body is larger than the limit of {} KiB", .0 >> 10)]
     TooLarge(usize),
     #[error("the body did not arrive within 5 s, or stalled while other requests were waiting")]
@@ -72,7 +72,7 @@ pub enum Error {
     Busy,
 }
 
-impl Error {
+impl BodyError {
     pub fn status(&self) -> StatusCode {
         match self {
             Self::TooLarge(_) => StatusCode::PAYLOAD_TOO_LARGE,
@@ -95,21 +95,21 @@ impl Bodies {
         request: &HttpRequest,
         mut payload: Payload,
         deadline: Instant,
-    ) -> Result<Body<'_>, Error> {
-        let connection = Connection::of(request).ok_or(Error::Broken)?;
+    ) -> Result<Body<'_>, BodyError> {
+        let connection = Connection::of(request).ok_or(BodyError::Broken)?;
         let limit = self.classes.last().map_or(0, |(class, _)| class.largest);
         let chunked = request.headers().contains_key(TRANSFER_ENCODING).then_some(limit);
         let size = chunked.or(declared_length(request.headers())).unwrap_or(0);
         let (class, budget) =
-            self.classes.iter().find(|(class, _)| size <= class.largest).ok_or(Error::TooLarge(limit))?;
+            self.classes.iter().find(|(class, _)| size <= class.largest).ok_or(BodyError::TooLarge(limit))?;
 
         connection.set_evictable_from(Some(Instant::now() + class.patience));
         let share = match size {
             ..=FREE => None,
-            _ => Some(timeout_at(deadline, budget.take(size)).await.ok().flatten().ok_or(Error::Busy)?),
+            _ => Some(timeout_at(deadline, budget.take(size)).await.ok().flatten().ok_or(BodyError::Busy)?),
         };
         let buffer = if size > 64 << 10 {
-            Buffer::Mapped(MmapMut::map_anon(size).map_err(|_| Error::Busy)?)
+            Buffer::Mapped(MmapMut::map_anon(size).map_err(|_| BodyError::Busy)?)
         } else {
             Buffer::Heap(vec![0; size])
         };
@@ -126,13 +126,13 @@ impl Bodies {
                 let chunk = tokio::select! {
                     biased;
                     chunk = payload.next() => chunk,
-                    () = async { sleep_until(stalled_at).await; budget.contended().await; connection.drained().await }, if size > FREE => return Err(Error::TooSlow),
+                    () = async { sleep_until(stalled_at).await; budget.contended().await; connection.drained().await }, if size > FREE => return Err(BodyError::TooSlow),
                 };
                 let Some(chunk) = chunk else { return Ok(()) };
-                body.append(&chunk.map_err(|_| Error::Broken)?).ok_or(Error::TooLarge(limit))?;
+                body.append(&chunk.map_err(|_| BodyError::Broken)?).ok_or(BodyError::TooLarge(limit))?;
             }
         };
-        timeout(DEADLINE, receive).await.map_err(|_| Error::TooSlow)??;
+        timeout(DEADLINE, receive).await.map_err(|_| BodyError::TooSlow)??;
         connection.set_evictable_from(None);
         Ok(body)
     }

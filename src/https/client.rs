@@ -23,7 +23,7 @@ use super::{
     verifier::{AnyServer, UnderRoots},
 };
 use crate::{
-    pki::{self, Cert, Name, PrivateKey},
+    pki::{Cert, Name, PkiError, PrivateKey},
     telemetry::with_causes,
 };
 
@@ -31,7 +31,7 @@ const DEADLINE: Duration = Duration::from_secs(10);
 const MAX_ANSWER: usize = 4 << 20;
 
 #[derive(Debug, thiserror::Error)]
-pub enum Error {
+pub enum HttpsError {
     /// The server's certificate does not lead to a root that the client trusts.
     #[error("{}", with_causes(.0))]
     UntrustedServer(#[source] legacy::Error),
@@ -48,12 +48,12 @@ pub enum Error {
     #[error("the answer is not usable: {0}")]
     Json(#[from] serde_json::Error),
     #[error("the answer is not usable: {0}")]
-    Pem(#[from] pki::Error),
+    Pem(#[from] PkiError),
     #[error("the answer is not usable: the root does not have the expected fingerprint")]
     WrongFingerprint,
 }
 
-impl From<legacy::Error> for Error {
+impl From<legacy::Error> for HttpsError {
     fn from(error: legacy::Error) -> Self {
         use rustls::CertificateError::{BadSignature, UnknownIssuer};
         match tls_cause(&error) {
@@ -65,7 +65,7 @@ impl From<legacy::Error> for Error {
     }
 }
 
-impl Error {
+impl HttpsError {
     /// Whether the server may have got the request.
     pub fn may_have_arrived(&self) -> bool {
         match self {
@@ -92,34 +92,34 @@ fn tls_cause<'a>(error: &'a (dyn std::error::Error + 'static)) -> Option<&'a rus
 pub struct Client(legacy::Client<HttpsConnector<HttpConnector>, Full<Bytes>>);
 
 impl Client {
-    pub fn new(roots: &[Cert], identity: Option<(&[Cert], &PrivateKey)>) -> Result<Self, Error> {
+    pub fn new(roots: &[Cert], identity: Option<(&[Cert], &PrivateKey)>) -> Result<Self, HttpsError> {
         Self::with(builder(UnderRoots::new(roots, false))?, identity)
     }
 
     /// Builds a client that also accepts a server whose own certificate is one of `roots`.
-    pub fn pinning(roots: &[Cert], identity: Option<(&[Cert], &PrivateKey)>) -> Result<Self, Error> {
+    pub fn pinning(roots: &[Cert], identity: Option<(&[Cert], &PrivateKey)>) -> Result<Self, HttpsError> {
         Self::with(builder(UnderRoots::new(roots, true))?, identity)
     }
 
     /// Does not verify the server, so use it only if the answer is checked by other means, or doesn't matter.
-    pub fn unverified(identity: Option<(&[Cert], &PrivateKey)>) -> Result<Self, Error> {
+    pub fn unverified(identity: Option<(&[Cert], &PrivateKey)>) -> Result<Self, HttpsError> {
         Self::with(builder(Arc::<AnyServer>::default())?, identity)
     }
 
-    pub async fn send(&self, request: http::Result<Request<Vec<u8>>>) -> Result<Response<Bytes>, Error> {
+    pub async fn send(&self, request: http::Result<Request<Vec<u8>>>) -> Result<Response<Bytes>, HttpsError> {
         let request = request?.map(Full::from);
         let exchange = async {
             let (head, body) = self.0.request(request).await?.into_parts();
             let body = Limited::new(body, MAX_ANSWER).collect().await;
-            Ok(Response::from_parts(head, body.map_err(Error::Transport)?.to_bytes()))
+            Ok(Response::from_parts(head, body.map_err(HttpsError::Transport)?.to_bytes()))
         };
-        tokio::time::timeout(DEADLINE, exchange).await.map_err(|_| Error::Timeout)?
+        tokio::time::timeout(DEADLINE, exchange).await.map_err(|_| HttpsError::Timeout)?
     }
 
     fn with(
         config: ConfigBuilder<ClientConfig, WantsClientCert>,
         identity: Option<(&[Cert], &PrivateKey)>,
-    ) -> Result<Self, Error> {
+    ) -> Result<Self, HttpsError> {
         let config = identified(config, identity)?;
         let mut tcp = HttpConnector::new();
         tcp.enforce_http(false);
@@ -139,12 +139,12 @@ pub async fn handshake(
     stream: impl AsyncRead + AsyncWrite + Unpin,
     roots: &[Cert],
     name: &Name,
-) -> Result<(), Error> {
+) -> Result<(), HttpsError> {
     let config = builder(UnderRoots::new(roots, false))?.with_no_client_auth();
     let name = ServerName::try_from(name.to_string()).map_err(|_| rustls::Error::UnsupportedNameType)?;
     let connect = TlsConnector::from(Arc::new(config)).connect(name, stream);
-    let connected = tokio::time::timeout(DEADLINE, connect).await.map_err(|_| Error::Timeout)?;
-    connected.map(drop).map_err(|error| Error::Transport(error.into()))
+    let connected = tokio::time::timeout(DEADLINE, connect).await.map_err(|_| HttpsError::Timeout)?;
+    connected.map(drop).map_err(|error| HttpsError::Transport(error.into()))
 }
 
 /// Returns the certificate that a server presents, even if it goes on to reject ours.
@@ -152,15 +152,15 @@ pub async fn served_certificate(
     stream: impl AsyncRead + AsyncWrite + Unpin,
     name: ServerName<'static>,
     identity: (&[Cert], &PrivateKey),
-) -> Result<CertificateDer<'static>, Error> {
+) -> Result<CertificateDer<'static>, HttpsError> {
     let server = Arc::<AnyServer>::default();
     let config = identified(builder(server.clone())?, Some(identity))?;
     // A proper close keeps an error out of the app's log.
     let visit = async { TlsConnector::from(Arc::new(config)).connect(name, stream).await?.shutdown().await };
     match (tokio::time::timeout(DEADLINE, visit).await, server.0.get()) {
         (_, Some(presented)) => Ok(presented.clone()),
-        (Ok(Err(error)), None) => Err(Error::Transport(error.into())),
-        _ => Err(Error::Timeout),
+        (Ok(Err(error)), None) => Err(HttpsError::Transport(error.into())),
+        _ => Err(HttpsError::Timeout),
     }
 }
 

@@ -3,7 +3,7 @@
 use http::{Request, header::CONTENT_TYPE, request::Builder};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::client::{Client, Error};
+use super::client::{Client, HttpsError};
 use crate::{config::BaseUrl, pki::Cert, text::message};
 
 /// The body of `/sign`, `/rekey` and `/enroll`. It holds a token, so it has no `Debug`.
@@ -25,7 +25,7 @@ pub struct SignRequest {
 /// The body of `/report`, with which an agent tells the operator what it can't see for itself.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Report {
+pub enum AgentReport {
     /// The agent's current chain, which it sends when the pod's record may name another certificate.
     Certificate(String),
     Failure {
@@ -81,7 +81,7 @@ pub struct StepClient {
 
 impl StepClient {
     /// Fetches a root for a client that trusts none yet. The fingerprint vouches for the answer.
-    pub async fn root_by_fingerprint(url: &BaseUrl, fingerprint: &str) -> Result<Cert, Error> {
+    pub async fn root_by_fingerprint(url: &BaseUrl, fingerprint: &str) -> Result<Cert, HttpsError> {
         let fingerprint: String =
             fingerprint.to_ascii_lowercase().chars().filter(char::is_ascii_hexdigit).collect();
         let root: RootResponse = Self { url: url.clone(), client: Client::unverified(None)? }
@@ -89,10 +89,10 @@ impl StepClient {
             .await?;
         Some(Cert::from_pem(root.ca.as_bytes())?)
             .filter(|root| root.fingerprint() == fingerprint)
-            .ok_or(Error::WrongFingerprint)
+            .ok_or(HttpsError::WrongFingerprint)
     }
 
-    pub async fn roots(&self) -> Result<Vec<Cert>, Error> {
+    pub async fn roots(&self) -> Result<Vec<Cert>, HttpsError> {
         certs(&self.get::<RootsResponse>("/roots").await?.crts)
     }
 
@@ -102,7 +102,7 @@ impl StepClient {
         path: &str,
         header: Option<(&str, &str)>,
         body: &SignRequest,
-    ) -> Result<Vec<Cert>, Error> {
+    ) -> Result<Vec<Cert>, HttpsError> {
         certs(&self.post::<SignResponse>(path, header, body).await?.cert_chain)
     }
 
@@ -111,23 +111,23 @@ impl StepClient {
         path: &str,
         header: Option<(&str, &str)>,
         body: &impl Serialize,
-    ) -> Result<T, Error> {
+    ) -> Result<T, HttpsError> {
         let request = Request::post(format!("{}{path}", self.url)).header(CONTENT_TYPE, "application/json");
         let request = header.into_iter().fold(request, |request, (name, value)| request.header(name, value));
         self.call(request, serde_json::to_vec(body)?).await
     }
 
-    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, Error> {
+    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, HttpsError> {
         self.call(Request::get(format!("{}{path}", self.url)), Vec::new()).await
     }
 
-    async fn call<T: DeserializeOwned>(&self, request: Builder, body: Vec<u8>) -> Result<T, Error> {
+    async fn call<T: DeserializeOwned>(&self, request: Builder, body: Vec<u8>) -> Result<T, HttpsError> {
         let answer = self.client.send(request.body(body)).await?;
         let status = answer.status();
         if !status.is_success() {
             let reason = serde_json::from_slice::<Problem>(answer.body())
                 .map_or_else(|_| "refused".into(), |problem| message(&problem.message));
-            return Err(Error::Refused {
+            return Err(HttpsError::Refused {
                 status,
                 message: reason,
                 retry_after: super::retry_after(answer.headers()),
@@ -137,6 +137,6 @@ impl StepClient {
     }
 }
 
-fn certs(pems: &[String]) -> Result<Vec<Cert>, Error> {
+fn certs(pems: &[String]) -> Result<Vec<Cert>, HttpsError> {
     Ok(Cert::all_from_pem(pems.join("\n").as_bytes())?)
 }

@@ -19,7 +19,7 @@ pub use template::AgentImage;
 
 use self::{containers::Volumes, patch::Patch, template::Template};
 use crate::{
-    config::{self, BaseUrl, Config, Enrollment},
+    config::{BaseUrl, Config, ConfigError, Enrollment},
     pki::{Subject, sha256_hex},
     policy::{Denial, pod_certificate::NoKubeletSupport},
     wellknown::{TOKEN_ID_LABEL, env},
@@ -75,11 +75,10 @@ pub struct TokenRef {
 }
 
 impl Injector {
-    pub fn new(config: &Config, image: &AgentImage) -> Result<Self, config::Error> {
+    pub fn new(config: &Config, image: &AgentImage) -> Result<Self, ConfigError> {
         let volume = template::certs_volume(config.certs_volume.as_ref());
-        let render = |volume| {
-            to_raw_value(volume).map_err(|error| config::Error::at("certsVolume", error.to_string()))
-        };
+        let render =
+            |volume| to_raw_value(volume).map_err(|error| ConfigError::at("certsVolume", error.to_string()));
         let enrollment_volume = template::enrollment_volume(ENROLLMENT_VOLUME.into());
         let injector = Self {
             usual_volumes: [render(&volume)?, render(&enrollment_volume)?],
@@ -92,7 +91,7 @@ impl Injector {
             cluster_domain: config.cluster_domain(),
         };
         if injector.uses_autocert_images() && config.enrollment != Enrollment::TokenSecret {
-            return Err(config::Error::at(
+            return Err(ConfigError::at(
                 "enrollment",
                 "autocert's images need a token Secret; remove `image` from `bootstrapper` and `renewer`",
             ));

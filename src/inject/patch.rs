@@ -14,7 +14,7 @@ pub struct Patch {
 }
 
 #[derive(Serialize)]
-struct Operation<'a, T> {
+struct PatchOperation<'a, T> {
     op: &'static str,
     path: &'a str,
     value: T,
@@ -22,14 +22,14 @@ struct Operation<'a, T> {
 
 impl Patch {
     pub fn add(&mut self, path: &str, value: impl Serialize) -> Result<(), Denial> {
-        self.push(&Operation { op: "add", path, value })
+        self.push(&PatchOperation { op: "add", path, value })
     }
 
     pub fn replace(&mut self, path: &str, value: impl Serialize) -> Result<(), Denial> {
-        self.push(&Operation { op: "replace", path, value })
+        self.push(&PatchOperation { op: "replace", path, value })
     }
 
-    fn push(&mut self, operation: &Operation<'_, impl Serialize>) -> Result<(), Denial> {
+    fn push(&mut self, operation: &PatchOperation<'_, impl Serialize>) -> Result<(), Denial> {
         if self.json.is_empty() {
             self.json.reserve(USUAL_SIZE);
         }

@@ -6,11 +6,11 @@ use crate::{
     config::delivery::Format,
     files,
     wellknown::{BUNDLE_CONFIG_MAP, BUNDLE_KEY, SIGNER},
-    workload::pod::{Options, Projection},
+    workload::pod::{PodOptions, Projection},
 };
 
 /// Builds the volume as JSON, since the types of the oldest Kubernetes that we build for have no `podCertificate`.
-pub fn volume(name: &str, request: Option<Projection>, options: &Options<'_>) -> Value {
+pub fn volume(name: &str, request: Option<Projection>, options: &PodOptions<'_>) -> Value {
     // Projecting the ClusterTrustBundle would take two more feature gates.
     let roots =
         json!({"name": BUNDLE_CONFIG_MAP, "items": [{"key": BUNDLE_KEY, "path": options.names.roots}]});
@@ -19,7 +19,7 @@ pub fn volume(name: &str, request: Option<Projection>, options: &Options<'_>) ->
     json!({"name": name, "projected": {"sources": sources}})
 }
 
-fn certificate(request: Projection, options: &Options<'_>) -> Value {
+fn certificate(request: Projection, options: &PodOptions<'_>) -> Value {
     let mut source = json!({
         "signerName": SIGNER,
         "keyType": request.key_type,

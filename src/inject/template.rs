@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::{
 };
 
 use crate::{
-    config::Error,
+    config::ConfigError,
     wellknown::{
         ANNOTATIONS_FILE, AUDIENCE, BUNDLE_CONFIG_MAP, CERTS_DIR, CERTS_VOLUME, TOKEN_KEY, is_dns_label,
     },
@@ -75,7 +75,7 @@ fn runs_autocert(container: &Container) -> bool {
 }
 
 /// Rejects, at startup, templates that would otherwise break every annotated pod.
-pub fn check(bootstrapper: &Template, renewer: &Template, volume: &Volume) -> Result<(), Error> {
+pub fn check(bootstrapper: &Template, renewer: &Template, volume: &Volume) -> Result<(), ConfigError> {
     let (first, second) = (&bootstrapper.container, &renewer.container);
     for (key, name) in [
         ("bootstrapper.name", &first.name),
@@ -83,24 +83,24 @@ pub fn check(bootstrapper: &Template, renewer: &Template, volume: &Volume) -> Re
         ("certsVolume.name", &volume.name),
     ] {
         if !is_dns_label(name) {
-            return Err(Error::at(
+            return Err(ConfigError::at(
                 key,
                 format!("`{name}` is not a name of lower-case letters, digits and `-`"),
             ));
         }
     }
     if first.name == second.name {
-        return Err(Error::at("renewer.name", "it is the bootstrapper's name too"));
+        return Err(ConfigError::at("renewer.name", "it is the bootstrapper's name too"));
     }
     let probes = [&first.liveness_probe, &first.readiness_probe, &first.startup_probe];
     if first.lifecycle.is_some() || probes.into_iter().any(Option::is_some) {
-        return Err(Error::at(
+        return Err(ConfigError::at(
             "bootstrapper",
             "an init container can have no probe and no `lifecycle`; remove it",
         ));
     }
     if !bootstrapper.is_autocert && bootstrapper.user() != renewer.user() {
-        return Err(Error::at(
+        return Err(ConfigError::at(
             "renewer.securityContext.runAsUser",
             "the renewer replaces the bootstrapper's files; give both templates the same user",
         ));

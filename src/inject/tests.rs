@@ -3,7 +3,7 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::{
-    config::yaml,
+    config::{ConfigError, yaml},
     policy::{Denial, Rules},
     properties::seeded,
     wellknown::{CERTS_DIR, env},
@@ -12,13 +12,13 @@ use crate::{
 
 const AUTOCERT: &str = include_str!("../../examples/autocert-config.yaml");
 
-struct Webhook {
+struct TestWebhook {
     injector: Injector,
     rules: Rules,
     step_ca: Option<BaseUrl>,
 }
 
-impl Webhook {
+impl TestWebhook {
     fn decide<'a>(&'a self, pod: &'a object::Pod) -> Result<Option<Decision<'a>>, Denial> {
         workload::pod::decide(
             pod,
@@ -30,16 +30,16 @@ impl Webhook {
     }
 }
 
-fn webhook(config: &str) -> Webhook {
+fn webhook(config: &str) -> TestWebhook {
     let parsed = Config::parse(config.as_bytes()).unwrap();
-    Webhook {
+    TestWebhook {
         injector: try_injector(config).unwrap(),
         rules: Rules::new(&parsed, Vec::new()),
         step_ca: parsed.issuer().remote_url().cloned(),
     }
 }
 
-fn try_injector(config: &str) -> Result<Injector, config::Error> {
+fn try_injector(config: &str) -> Result<Injector, ConfigError> {
     let config = Config::parse(config.as_bytes()).unwrap();
     let image = AgentImage { name: "gatehouse".into(), pull_policy: None };
     Injector::new(&config, &image)
@@ -54,7 +54,7 @@ fn pod(annotations: &[(&str, &str)]) -> Value {
 }
 
 /// The pod as the API server would have it after our patch.
-fn admit(webhook: &Webhook, object: &Value) -> Result<Value, Denial> {
+fn admit(webhook: &TestWebhook, object: &Value) -> Result<Value, Denial> {
     let (pod, mut patched) = (yaml::typed(object).unwrap(), object.clone());
     if let Some(decision) = webhook.decide(&pod)? {
         let authority = AuthorityUrls {

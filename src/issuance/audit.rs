@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use tracing::{Level, event};
 
-use super::{Error, ErrorKind};
+use super::{ErrorKind, IssuanceError};
 use crate::{
     pki::{Cert, PodRef},
     telemetry::metrics,
@@ -42,7 +42,7 @@ impl AuditRecord {
     }
 
     /// A record that is `muted` shows only at the level `debug`.
-    pub(super) fn finish(&self, result: Result<&[Cert], &Error>, muted: bool) {
+    pub(super) fn finish(&self, result: Result<&[Cert], &IssuanceError>, muted: bool) {
         let outcome = match result {
             Ok(_) => "issued",
             Err(error) if error.kind == ErrorKind::Unavailable => "error",

@@ -15,12 +15,12 @@ use kube::{
 use parking_lot::Mutex;
 
 use super::{
-    AuditRecord, Error, ErrorKind,
+    AuditRecord, ErrorKind, IssuanceError,
     throttle::{NamespaceShares, RateLimit},
 };
 use crate::{
     cluster::{api::fields, found, pods, signing_keys::SigningKeys},
-    issuer::{self, Issuer},
+    issuer::{Issuer, IssuerError},
     pki::{Cert, PodRef},
     recent::Recent,
     text::cut,
@@ -90,7 +90,7 @@ enum BadCredential {
     #[error("the body has no `ott`")]
     NoToken,
     #[error(transparent)]
-    Token(issuer::Error),
+    Token(IssuerError),
     #[error("the pod that this token was made for does not exist")]
     NoPod,
     #[error("more than one pod has this token's label")]
@@ -129,7 +129,7 @@ enum BadCredential {
     Throttled,
 }
 
-impl From<BadCredential> for Error {
+impl From<BadCredential> for IssuanceError {
     fn from(cause: BadCredential) -> Self {
         let kind = match cause {
             BadCredential::NoToken | BadCredential::NoCertificate | BadCredential::InvalidName => {
@@ -169,13 +169,13 @@ impl Authenticator {
     }
 
     /// Finds the caller's pod and hands it to `work`. A credential that fails in either step is throttled from then on.
-    pub(super) async fn with_pod<T, F: Future<Output = Result<T, Error>>>(
+    pub(super) async fn with_pod<T, F: Future<Output = Result<T, IssuanceError>>>(
         &self,
         credential: Credential<'_>,
         issuer: &Issuer,
         record: &mut AuditRecord,
         work: impl FnOnce(LivePod, &mut AuditRecord) -> F,
-    ) -> Result<T, Error> {
+    ) -> Result<T, IssuanceError> {
         let (claim, is_verified) = self.check_offline(credential, issuer, record)?;
         let namespace = match &claim {
             Claim::Token { secret, .. } => Some(&secret.namespace),
@@ -199,9 +199,9 @@ impl Authenticator {
         result
     }
 
-    fn take_place(&self, namespace: &str) -> Result<Place, Error> {
+    fn take_place(&self, namespace: &str) -> Result<Place, IssuanceError> {
         let taken = self.shares.lock().take(namespace, MAX_PER_NAMESPACE, Instant::now());
-        taken.map_err(|wait| Error::new(ErrorKind::Busy, NamespaceIsBusy).retry_after(wait))?;
+        taken.map_err(|wait| IssuanceError::new(ErrorKind::Busy, NamespaceIsBusy).retry_after(wait))?;
         Ok(Place(self.shares.clone(), namespace.into()))
     }
 
@@ -248,7 +248,7 @@ impl Authenticator {
         claim: Claim<'_>,
         place: Option<Place>,
         record: &mut AuditRecord,
-    ) -> Result<LivePod, Error> {
+    ) -> Result<LivePod, IssuanceError> {
         let (mut reference, token_id, secret) = match claim {
             Claim::Token { id, secret, pod_name } => {
                 let name = match pod_name {
@@ -288,7 +288,7 @@ impl Authenticator {
         Ok(LivePod { pod, reference, token: OneTimeToken(secret), place })
     }
 
-    async fn pod_with_token(&self, namespace: &str, token_id: &str) -> Result<String, Error> {
+    async fn pod_with_token(&self, namespace: &str, token_id: &str) -> Result<String, IssuanceError> {
         let labeled = ListParams::default().labels(&format!("{TOKEN_ID_LABEL}={token_id}")).limit(2);
         match &fields::IDENTITY
             .within::<core::Pod>(&self.client, namespace)
@@ -302,7 +302,7 @@ impl Authenticator {
         }
     }
 
-    async fn review_token(&self, token: &str) -> Result<UserInfo, Error> {
+    async fn review_token(&self, token: &str) -> Result<UserInfo, IssuanceError> {
         let spec = TokenReviewSpec { token: Some(token.to_owned()), audiences: Some(vec![AUDIENCE.into()]) };
         let review = TokenReview { spec, ..TokenReview::default() };
         let status = Api::all(self.client.clone())
@@ -337,7 +337,7 @@ fn bound_pod(user: &UserInfo) -> Option<PodRef> {
 
 impl OneTimeToken {
     /// Only one delete of its Secret can succeed, whichever replica sends it.
-    pub async fn consume(self, client: &Client) -> Result<(), Error> {
+    pub async fn consume(self, client: &Client) -> Result<(), IssuanceError> {
         let Some(SecretRef { namespace, name }) = self.0 else { return Ok(()) };
         match found(
             fields::IDENTITY

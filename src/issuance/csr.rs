@@ -9,7 +9,7 @@ use k8s_openapi::api::{
 };
 use kube::{Api, Client, api::PostParams};
 
-use super::{Approved, AuditRecord, Error, ErrorKind, Issuance, Requester};
+use super::{Approved, AuditRecord, ErrorKind, Issuance, IssuanceError, Requester};
 use crate::{
     cluster::{api::fields, namespaces},
     issuer::{Issuer, SubjectKey},
@@ -49,10 +49,10 @@ impl Requester for OwnedCsr<'_> {
         issuance: &Issuance,
         _: &Issuer,
         record: &mut AuditRecord,
-    ) -> Result<Approved<Self::Output>, Error> {
+    ) -> Result<Approved<Self::Output>, IssuanceError> {
         let (client, spec) = (&issuance.client, &self.0.spec);
         note_requester(self.0, record);
-        let destination = Destination::of(&self.0.metadata).map_err(Error::forbidden)?;
+        let destination = Destination::of(&self.0.metadata).map_err(IssuanceError::forbidden)?;
         let namespace = &destination.namespace;
         record.secret = Some(destination.path(&destination.secret));
         let rights =
@@ -72,7 +72,7 @@ impl Requester for OwnedCsr<'_> {
             Ok(request) if violations.0.is_empty() => Ok(approve(request, target)),
             validated => {
                 violations.0.extend(validated.err().unwrap_or_default().0);
-                Err(Error::forbidden(violations))
+                Err(IssuanceError::forbidden(violations))
             }
         }
     }
@@ -93,9 +93,12 @@ impl Requester for ApprovedCsr<'_> {
         issuance: &Issuance,
         _: &Issuer,
         record: &mut AuditRecord,
-    ) -> Result<Approved<Checked>, Error> {
+    ) -> Result<Approved<Checked>, IssuanceError> {
         note_requester(self.0, record);
-        Ok(approve(csr::validate(&self.0.spec, None, &issuance.rules()).map_err(Error::forbidden)?, None))
+        Ok(approve(
+            csr::validate(&self.0.spec, None, &issuance.rules()).map_err(IssuanceError::forbidden)?,
+            None,
+        ))
     }
 }
 
@@ -137,7 +140,7 @@ async fn missing_right(
     verb: &'static str,
     namespace: &str,
     name: &str,
-) -> Result<Option<Violation>, Error> {
+) -> Result<Option<Violation>, IssuanceError> {
     let spec = SubjectAccessReviewSpec {
         user: author.username.clone(),
         uid: author.uid.clone(),
@@ -159,7 +162,7 @@ async fn missing_right(
     match status.evaluation_error {
         _ if status.allowed => Ok(None),
         Some(error) if status.denied != Some(true) => {
-            Err(Error::new(ErrorKind::Unavailable, AuthorizerFailed(error)))
+            Err(IssuanceError::new(ErrorKind::Unavailable, AuthorizerFailed(error)))
         }
         _ => Ok(Some(Violation::MissingRight {
             user: author.username.clone().unwrap_or_default(),

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use crate::{cluster, issuer};
+use crate::{cluster::ClusterError, issuer::IssuerError};
 
 #[derive(Debug, thiserror::Error)]
 #[error("{source}")]
-pub struct Error {
+pub struct IssuanceError {
     pub kind: ErrorKind,
     /// Whether refusals like this one are arriving faster than honest callers would cause them.
     pub is_in_flood: bool,
@@ -28,7 +28,7 @@ pub enum ErrorKind {
     Unavailable,
 }
 
-impl Error {
+impl IssuanceError {
     pub fn new(kind: ErrorKind, cause: impl std::error::Error + Send + Sync + 'static) -> Self {
         Self { kind, is_in_flood: false, retry_after: None, source: Box::new(cause) }
     }
@@ -54,22 +54,22 @@ impl Error {
 
 #[derive(Debug, thiserror::Error)]
 #[error("can't check the request: {0}")]
-struct LookUpFailed(#[source] cluster::Error);
+struct LookUpFailed(#[source] ClusterError);
 
-impl From<cluster::Error> for Error {
-    fn from(error: cluster::Error) -> Self {
+impl From<ClusterError> for IssuanceError {
+    fn from(error: ClusterError) -> Self {
         Self::new(ErrorKind::Unavailable, LookUpFailed(error))
     }
 }
 
-impl From<kube::Error> for Error {
+impl From<kube::Error> for IssuanceError {
     fn from(error: kube::Error) -> Self {
-        cluster::Error::from(error).into()
+        ClusterError::from(error).into()
     }
 }
 
-impl From<issuer::Error> for Error {
-    fn from(error: issuer::Error) -> Self {
+impl From<IssuerError> for IssuanceError {
+    fn from(error: IssuerError) -> Self {
         Self::new(if error.is_permanent() { ErrorKind::Forbidden } else { ErrorKind::Unavailable }, error)
     }
 }

@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::{Approved, AuditRecord, Error, ErrorKind, Issuance, Requester, pod_record::RecordedPod};
+use super::{Approved, AuditRecord, ErrorKind, Issuance, IssuanceError, Requester, pod_record::RecordedPod};
 use crate::{
-    cluster::{pod_certificate_requests::Spec, pods},
+    cluster::{pod_certificate_requests::RequestSpec, pods},
     config::LifetimeOutOfRange,
     issuer::{Issuer, SubjectKey},
-    pki::{self, CertificateSpec, Csr, PodRef, PublicKey, Usage},
+    pki::{CertificateSpec, Csr, PkiError, PodRef, PublicKey, Usage},
     policy::{
         ClosedNamespace, Rules,
         pod_certificate::{self, NoKubeletSupport},
@@ -26,7 +26,7 @@ const DEFAULT_MAX_EXPIRATION: u64 = 86400;
 
 pub struct KubeletRequest<'a> {
     pub namespace: &'a str,
-    pub spec: &'a Spec,
+    pub spec: &'a RequestSpec,
     /// The pod, once it is known, so that a refusal can be recorded on it too.
     pub found: Option<RecordedPod>,
 }
@@ -44,7 +44,7 @@ pub enum PermanentRefusal {
     #[error(transparent)]
     Exempt(ClosedNamespace),
     #[error("{0}; use the `keyType` ECDSAP256")]
-    Key(#[source] pki::Error),
+    Key(#[source] PkiError),
     #[error("`userAnnotations` has the key `{}`, but this signer supports no user annotations; remove it", quote(.0))]
     UserAnnotation(String),
 }
@@ -77,7 +77,7 @@ impl PermanentRefusal {
     }
 }
 
-impl From<PermanentRefusal> for Error {
+impl From<PermanentRefusal> for IssuanceError {
     fn from(cause: PermanentRefusal) -> Self {
         Self::forbidden(cause)
     }
@@ -95,7 +95,7 @@ impl Requester for KubeletRequest<'_> {
         issuance: &Issuance,
         issuer: &Issuer,
         record: &mut AuditRecord,
-    ) -> Result<Approved, Error> {
+    ) -> Result<Approved, IssuanceError> {
         let (namespace, spec, client) = (self.namespace, self.spec, &issuance.client);
         let reference =
             PodRef { namespace: namespace.into(), name: spec.pod_name.clone(), uid: spec.pod_uid.clone() };
@@ -119,13 +119,13 @@ impl Requester for KubeletRequest<'_> {
         };
         match issuance.check_open(namespace).await? {
             Err(closed @ ClosedNamespace::Exempt(_)) => return Err(PermanentRefusal::Exempt(closed).into()),
-            open => open.map_err(Error::forbidden)?,
+            open => open.map_err(IssuanceError::forbidden)?,
         }
         if issuer.needs_csr() && matches!(key, SubjectKey::Certified(_)) {
-            return Err(Error::forbidden(NoKubeletSupport::NeedsCsr));
+            return Err(IssuanceError::forbidden(NoKubeletSupport::NeedsCsr));
         }
         pod_certificate::check_ca(issuer.not_after(), Timestamp::now())
-            .map_err(|why| Error::new(ErrorKind::Unavailable, why))?;
+            .map_err(|why| IssuanceError::new(ErrorKind::Unavailable, why))?;
         Ok(Approved { key, spec: spec?, output: () })
     }
 }
@@ -139,7 +139,7 @@ impl KubeletRequest<'_> {
         if is_for { Ok(()) } else { Err(PermanentRefusal::NotThePods(reference.clone())) }
     }
 
-    fn key(&self) -> Result<SubjectKey, Error> {
+    fn key(&self) -> Result<SubjectKey, IssuanceError> {
         if let Some(key) = self.spec.unverified_user_annotations.iter().flatten().map(|(key, _)| key).next() {
             return Err(PermanentRefusal::UserAnnotation(key.clone()).into());
         }
@@ -147,27 +147,35 @@ impl KubeletRequest<'_> {
         let key = match (bytes(&self.spec.stub_pkcs10_request), bytes(&self.spec.pkix_public_key)) {
             (csr, _) if !csr.is_empty() => Csr::from_der(csr).map(SubjectKey::Requested),
             (_, key) if !key.is_empty() => PublicKey::from_der(&key).map(SubjectKey::Certified),
-            _ => return Err(Error::forbidden(FixableRefusal::HiddenKey)),
+            _ => return Err(IssuanceError::forbidden(FixableRefusal::HiddenKey)),
         };
         Ok(key.map_err(PermanentRefusal::Key)?)
     }
 
-    fn certificate(&self, pod: &Pod, reference: &PodRef, rules: &Rules) -> Result<CertificateSpec, Error> {
-        let identity = match Identity::of(pod, self.namespace, rules).map_err(Error::forbidden)? {
+    fn certificate(
+        &self,
+        pod: &Pod,
+        reference: &PodRef,
+        rules: &Rules,
+    ) -> Result<CertificateSpec, IssuanceError> {
+        let identity = match Identity::of(pod, self.namespace, rules).map_err(IssuanceError::forbidden)? {
             Some(identity) => identity,
             None if pod.annotation(annotations::VOLUME).is_some() => {
-                return Err(Error::forbidden(FixableRefusal::NameRemoved));
+                return Err(IssuanceError::forbidden(FixableRefusal::NameRemoved));
             }
-            None => Identity::spiffe_only(pod, self.namespace, rules).map_err(Error::forbidden)?,
+            None => Identity::spiffe_only(pod, self.namespace, rules).map_err(IssuanceError::forbidden)?,
         };
         if identity.wants_addresses && pod.addresses().is_empty() {
-            return Err(Error::forbidden(FixableRefusal::NoAddress));
+            return Err(IssuanceError::forbidden(FixableRefusal::NoAddress));
         }
         let wanted = identity.duration.unwrap_or(rules.lifetimes.default);
         let max = Duration::from_secs(self.spec.max_expiration_seconds.unwrap_or(DEFAULT_MAX_EXPIRATION));
         let lifetime = pod_certificate::lifetime(wanted, max);
         if lifetime > wanted {
-            rules.lifetimes.check(lifetime).map_err(|why| Error::forbidden(FixableRefusal::Lifetime(why)))?;
+            rules
+                .lifetimes
+                .check(lifetime)
+                .map_err(|why| IssuanceError::forbidden(FixableRefusal::Lifetime(why)))?;
         }
         Ok(CertificateSpec {
             attributes: Vec::new(),

@@ -25,7 +25,7 @@ use std::{
 };
 
 pub use audit::AuditRecord;
-pub use error::{Error, ErrorKind};
+pub use error::{ErrorKind, IssuanceError};
 use jiff::Timestamp;
 use kube::Client;
 use parking_lot::Mutex;
@@ -35,10 +35,10 @@ use tracing::info;
 use self::throttle::{RateLimit, RetrySchedule};
 use crate::{
     ca::Stored,
-    cluster::{self, Retry, Retryable, namespaces::EnabledNamespaces},
+    cluster::{ClusterError, Retry, Retryable, namespaces::EnabledNamespaces},
     issuer::{
         Issuer, LiveIssuer, SubjectKey,
-        store::{self, CaStore},
+        store::{CaStore, StoreError},
     },
     pki::{Cert, CertificateSpec},
     policy::{ClosedNamespace, Rules},
@@ -69,7 +69,7 @@ pub trait Requester {
         issuance: &Issuance,
         issuer: &Issuer,
         record: &mut AuditRecord,
-    ) -> impl Future<Output = Result<Approved<Self::Output>, Error>> + Send;
+    ) -> impl Future<Output = Result<Approved<Self::Output>, IssuanceError>> + Send;
 }
 
 /// What a requester may have.
@@ -128,7 +128,10 @@ impl Issuance {
     }
 
     /// Returns the leaf, then its chain.
-    pub async fn issue<R: Requester>(&self, requester: &mut R) -> Result<(Vec<Cert>, R::Output), Error> {
+    pub async fn issue<R: Requester>(
+        &self,
+        requester: &mut R,
+    ) -> Result<(Vec<Cert>, R::Output), IssuanceError> {
         let mut record = AuditRecord { credential: requester.credential(), ..AuditRecord::default() };
         let issuer = self.issuer();
         let work = async {
@@ -137,11 +140,12 @@ impl Issuance {
             record.names = Some(spec.names());
             self.account_for(&spec, &issuer)
                 .await
-                .map_err(|error| Error::new(ErrorKind::Unavailable, error))?;
+                .map_err(|error| IssuanceError::new(ErrorKind::Unavailable, error))?;
             Ok((issuer.sign(&key, &spec).await?, output))
         };
         let result = tokio::time::timeout(DEADLINE, work).await;
-        let result = result.unwrap_or_else(|_| Err(Error::new(ErrorKind::Unavailable, Overload::TooSlow)));
+        let result =
+            result.unwrap_or_else(|_| Err(IssuanceError::new(ErrorKind::Unavailable, Overload::TooSlow)));
         let limit = match &result {
             Err(_) if record.is_anonymous() => Some(&self.anonymous_records),
             Err(_) if record.is_repeat => Some(&self.repeated_records),
@@ -153,18 +157,18 @@ impl Issuance {
     }
 
     /// Authorizes without signing, for a CSR that another signer issues or that has its certificate already.
-    pub async fn check<R: Requester>(&self, requester: &mut R) -> Result<Approved<R::Output>, Error> {
+    pub async fn check<R: Requester>(&self, requester: &mut R) -> Result<Approved<R::Output>, IssuanceError> {
         let mut record = AuditRecord { credential: requester.credential(), ..AuditRecord::default() };
         let verdict = requester.authorize(self, &self.issuer(), &mut record).await;
         verdict.inspect_err(|error| record.finish(Err(error), false))
     }
 
-    async fn check_open(&self, namespace: &str) -> cluster::Result<Result<(), ClosedNamespace>> {
+    async fn check_open(&self, namespace: &str) -> Result<Result<(), ClosedNamespace>, ClusterError> {
         self.enabled.check_open(&self.client, namespace, &self.own_namespace).await
     }
 
     /// A rotation waits for what the CA's Secret says was issued, so a longer certificate has to be noted there first.
-    async fn account_for(&self, spec: &CertificateSpec, issuer: &Issuer) -> store::Result<()> {
+    async fn account_for(&self, spec: &CertificateSpec, issuer: &Issuer) -> Result<(), StoreError> {
         let now = Timestamp::now();
         let end = (now + spec.lifetime).min(issuer.not_after().unwrap_or(Timestamp::MAX));
         if issuer.stored.covers(end, now) {
@@ -184,16 +188,16 @@ impl Issuance {
                     return Ok(());
                 }
                 // Nothing rotates while the Secret is damaged, and certificates must keep coming.
-                Ok(None) | Err(store::Error::Damaged { .. }) => return Ok(()),
+                Ok(None) | Err(StoreError::Damaged { .. }) => return Ok(()),
                 Err(error) => return Err(error),
             }
         }
     }
 
     /// A request that is refused without an API call releases its permit at once, so a flood of them blocks nobody.
-    fn admit(&self) -> Result<SemaphorePermit<'_>, Error> {
+    fn admit(&self) -> Result<SemaphorePermit<'_>, IssuanceError> {
         self.in_flight.try_acquire().map_err(|_| {
-            Error::new(ErrorKind::Busy, Overload::TooMany)
+            IssuanceError::new(ErrorKind::Busy, Overload::TooMany)
                 .retry_after(self.retries.lock().next_wait(Instant::now()))
         })
     }

@@ -6,14 +6,14 @@ use std::{net::IpAddr, time::Duration};
 use jiff::Timestamp;
 
 use super::{
-    Approved, AuditRecord, Error, ErrorKind, Issuance, Requester,
+    Approved, AuditRecord, ErrorKind, Issuance, IssuanceError, Requester,
     credential::{Authenticator, Credential, LivePod, Place},
     pod_record::{RecordedPod, Superseded},
 };
 use crate::{
     config::duration,
     issuer::{Issuer, SubjectKey},
-    pki::{self, CertificateSpec, Csr, PodRef},
+    pki::{CertificateSpec, Csr, PkiError, PodRef},
     policy::Rules,
     workload::{
         annotations,
@@ -35,9 +35,9 @@ pub struct PodRequest<'a> {
 }
 
 #[derive(Debug, thiserror::Error)]
-enum Cause {
+enum PodRequestError {
     #[error("`csr`: {0}")]
-    Csr(#[source] pki::Error),
+    Csr(#[source] PkiError),
     #[error("`{0}` is neither an RFC 3339 time nor a duration")]
     Time(&'static str),
     #[error("`notBefore` is in the future, when the pod may be gone; leave it out")]
@@ -48,14 +48,14 @@ enum Cause {
     NoAddress(PodRef),
 }
 
-impl From<Cause> for Error {
-    fn from(cause: Cause) -> Self {
+impl From<PodRequestError> for IssuanceError {
+    fn from(cause: PodRequestError) -> Self {
         let kind = match cause {
-            Cause::Csr(pki::Error::Weak(_)) | Cause::StartsLater | Cause::NotAnnotated(_) => {
-                ErrorKind::Forbidden
-            }
-            Cause::Csr(_) | Cause::Time(_) => ErrorKind::Malformed,
-            Cause::NoAddress(_) => ErrorKind::Unavailable,
+            PodRequestError::Csr(PkiError::Weak(_))
+            | PodRequestError::StartsLater
+            | PodRequestError::NotAnnotated(_) => ErrorKind::Forbidden,
+            PodRequestError::Csr(_) | PodRequestError::Time(_) => ErrorKind::Malformed,
+            PodRequestError::NoAddress(_) => ErrorKind::Unavailable,
         };
         Self::new(kind, cause)
     }
@@ -73,7 +73,7 @@ impl Requester for PodRequest<'_> {
         issuance: &Issuance,
         issuer: &Issuer,
         record: &mut AuditRecord,
-    ) -> Result<Approved, Error> {
+    ) -> Result<Approved, IssuanceError> {
         record.source = self.source;
         let (authenticator, credential) = (self.authenticator, self.credential);
         let decide = |LivePod { pod, reference, token, place }, record: &mut AuditRecord| {
@@ -85,7 +85,7 @@ impl Requester for PodRequest<'_> {
             self.found = Some((found, place));
             async move {
                 is_newest?;
-                issuance.check_open(&reference.namespace).await?.map_err(Error::forbidden)?;
+                issuance.check_open(&reference.namespace).await?.map_err(IssuanceError::forbidden)?;
                 let approved = verdict?;
                 token.consume(&issuance.client).await?;
                 Ok(approved)
@@ -96,34 +96,34 @@ impl Requester for PodRequest<'_> {
 }
 
 impl PodRequest<'_> {
-    fn check_newest(&self, pod: &mut RecordedPod) -> Result<(), Error> {
+    fn check_newest(&self, pod: &mut RecordedPod) -> Result<(), IssuanceError> {
         let Credential::Certificate(Some(presented)) = self.credential else { return Ok(()) };
         let (serial, keeps_key) = (presented.serial(), self.csr.is_none());
         if pod.record.supersedes(presented, keeps_key) {
             let address = self.source.map_or("an unknown address".into(), |ip| ip.to_canonical().to_string());
-            return Err(Error::new(ErrorKind::Unauthenticated, Superseded { serial, address }));
+            return Err(IssuanceError::new(ErrorKind::Unauthenticated, Superseded { serial, address }));
         }
         pod.renewed_from = keeps_key.then_some(serial);
         Ok(())
     }
 
-    fn decide(&self, pod: &Pod, reference: &PodRef, rules: &Rules) -> Result<Approved, Error> {
+    fn decide(&self, pod: &Pod, reference: &PodRef, rules: &Rules) -> Result<Approved, IssuanceError> {
         let key = match (self.csr, self.credential) {
             (None, Credential::Certificate(Some(cert))) => {
-                SubjectKey::Certified(cert.public_key().map_err(Error::forbidden)?)
+                SubjectKey::Certified(cert.public_key().map_err(IssuanceError::forbidden)?)
             }
-            (csr, _) => {
-                SubjectKey::Requested(Csr::from_pem(csr.unwrap_or_default().as_bytes()).map_err(Cause::Csr)?)
-            }
+            (csr, _) => SubjectKey::Requested(
+                Csr::from_pem(csr.unwrap_or_default().as_bytes()).map_err(PodRequestError::Csr)?,
+            ),
         };
         let asked = self.lifetime(Timestamp::now())?;
-        let identity = Identity::of(pod, &reference.namespace, rules).map_err(Error::forbidden)?;
-        let identity = identity.ok_or_else(|| Cause::NotAnnotated(reference.clone()))?;
+        let identity = Identity::of(pod, &reference.namespace, rules).map_err(IssuanceError::forbidden)?;
+        let identity = identity.ok_or_else(|| PodRequestError::NotAnnotated(reference.clone()))?;
         if identity.wants_addresses && pod.addresses().is_empty() {
-            return Err(Cause::NoAddress(reference.clone()).into());
+            return Err(PodRequestError::NoAddress(reference.clone()).into());
         }
         let lifetime = asked.or(identity.duration).unwrap_or(rules.lifetimes.default);
-        let lifetime = rules.lifetimes.check(lifetime).map_err(Error::forbidden)?;
+        let lifetime = rules.lifetimes.check(lifetime).map_err(IssuanceError::forbidden)?;
         let pod = Some(reference.clone());
         Ok(Approved {
             key,
@@ -133,17 +133,21 @@ impl PodRequest<'_> {
     }
 
     /// A certificate always starts now.
-    fn lifetime(&self, now: Timestamp) -> Result<Option<Duration>, Cause> {
+    fn lifetime(&self, now: Timestamp) -> Result<Option<Duration>, PodRequestError> {
         let from_now = |field, text: &str| {
             let until = |at: Timestamp| {
                 Duration::from_secs((at.as_second() - now.as_second()).try_into().unwrap_or(0))
             };
-            let parse =
-                || text.parse().map(until).or_else(|_| duration::parse(text)).map_err(|_| Cause::Time(field));
+            let parse = || {
+                text.parse()
+                    .map(until)
+                    .or_else(|_| duration::parse(text))
+                    .map_err(|_| PodRequestError::Time(field))
+            };
             (!text.is_empty()).then(parse).transpose()
         };
         if from_now("notBefore", self.not_before)?.is_some_and(|delay| delay > Duration::from_mins(1)) {
-            return Err(Cause::StartsLater);
+            return Err(PodRequestError::StartsLater);
         }
         from_now("notAfter", self.not_after)
     }

@@ -7,13 +7,13 @@ use serde_json::{Value, json};
 use tracing::warn;
 
 use super::{
-    AuditRecord, Error, ErrorKind, Issuance,
+    AuditRecord, ErrorKind, Issuance, IssuanceError,
     credential::{Authenticator, Credential, LivePod},
 };
 use crate::{
     cluster::{events::Events, pods},
-    https::step::{FailureKind, Report},
-    pki::{self, Cert, PodRef, Usage},
+    https::step::{AgentReport, FailureKind},
+    pki::{self, Cert, PkiError, PodRef, Usage},
     telemetry::metrics,
     text::cut,
     wellknown::RECORDED_LABEL,
@@ -62,7 +62,7 @@ pub(super) struct Superseded {
 #[derive(Debug, thiserror::Error)]
 enum BadReport {
     #[error("`certificate`: {0}")]
-    Pem(#[from] pki::Error),
+    Pem(#[from] PkiError),
     #[error("`certificate` is not under a published root: {0}")]
     Untrusted(#[from] webpki::Error),
     #[error("`certificate` was issued to another pod")]
@@ -98,7 +98,7 @@ impl RecordedPod {
 }
 
 impl Recorder<'_> {
-    pub async fn outcome(&self, pod: &RecordedPod, outcome: Result<&[Cert], &Error>) {
+    pub async fn outcome(&self, pod: &RecordedPod, outcome: Result<&[Cert], &IssuanceError>) {
         match outcome {
             Ok(chain) => drop(self.issued(pod, chain).await),
             Err(error) if matches!(error.kind, ErrorKind::Forbidden | ErrorKind::Malformed) => {
@@ -121,8 +121,8 @@ impl Recorder<'_> {
         &self,
         authenticator: &Authenticator,
         credential: Credential<'_>,
-        report: &Report,
-    ) -> Result<(), Error> {
+        report: &AgentReport,
+    ) -> Result<(), IssuanceError> {
         let (issuer, _permit) = (self.issuance.issuer(), self.issuance.admit()?);
         let found = |LivePod { pod, reference, place, .. }, _: &mut AuditRecord| {
             std::future::ready(Ok((RecordedPod::new(reference, &pod), place)))
@@ -130,12 +130,12 @@ impl Recorder<'_> {
         let (pod, _place) =
             authenticator.with_pod(credential, &issuer, &mut AuditRecord::default(), found).await?;
         match report {
-            Report::Certificate(pem) => {
+            AgentReport::Certificate(pem) => {
                 let chain = verify(pem, &pod.reference, issuer.roots.own())
-                    .map_err(|cause| Error::new(ErrorKind::Malformed, cause))?;
+                    .map_err(|cause| IssuanceError::new(ErrorKind::Malformed, cause))?;
                 self.issued(&pod, &chain).await;
             }
-            Report::Failure { trouble, message } => {
+            AgentReport::Failure { trouble, message } => {
                 let reason = match trouble {
                     FailureKind::Renewal => "RenewalFailed",
                     FailureKind::Reload => RELOAD_FAILED,
@@ -147,20 +147,20 @@ impl Recorder<'_> {
                 let is_too_soon =
                     |last: &Failure| last.reason != reason && Timestamp::now() - MIN_INTERVAL < last.time;
                 if pod.record.current_failure().is_some_and(is_too_soon) {
-                    return Err(Error::new(ErrorKind::Unavailable, BadReport::Unwritten));
+                    return Err(IssuanceError::new(ErrorKind::Unavailable, BadReport::Unwritten));
                 }
                 self.failed(&pod, reason, message).await;
             }
-            Report::Confirmed { bundle, served } => {
+            AgentReport::Confirmed { bundle, served } => {
                 let (pod_uid, bundle, served) = (pod.reference.uid.clone(), bundle.clone(), served.clone());
                 self.confirmed(&pod, &Confirmed { pod_uid, bundle, served }).await?;
             }
-            Report::Reloaded
+            AgentReport::Reloaded
                 if pod.record.current_failure().is_some_and(|failure| failure.reason == RELOAD_FAILED) =>
             {
                 self.write(&pod, json!({"annotations": {annotations::LAST_FAILURE: null}})).await;
             }
-            Report::Reloaded => {}
+            AgentReport::Reloaded => {}
         }
         Ok(())
     }
@@ -200,10 +200,10 @@ impl Recorder<'_> {
         );
     }
 
-    async fn confirmed(&self, pod: &RecordedPod, confirmed: &Confirmed) -> Result<(), Error> {
+    async fn confirmed(&self, pod: &RecordedPod, confirmed: &Confirmed) -> Result<(), IssuanceError> {
         let is_hex = |text: &String| text.len() <= MAX_SERIAL && text.bytes().all(|c| c.is_ascii_hexdigit());
         if !confirmed.bundle.iter().chain(&confirmed.served).all(is_hex) {
-            return Err(Error::new(ErrorKind::Malformed, BadReport::NotHex));
+            return Err(IssuanceError::new(ErrorKind::Malformed, BadReport::NotHex));
         }
         let mut changes = json!({annotations::CONFIRMED: json!(confirmed).to_string()});
         let is_disproved = |failure: &Failure| {
@@ -214,7 +214,9 @@ impl Recorder<'_> {
             changes[annotations::LAST_FAILURE] = Value::Null;
         }
         let is_settled = self.write(pod, json!({"annotations": changes})).await;
-        is_settled.then_some(()).ok_or_else(|| Error::new(ErrorKind::Unavailable, BadReport::Unwritten))
+        is_settled
+            .then_some(())
+            .ok_or_else(|| IssuanceError::new(ErrorKind::Unavailable, BadReport::Unwritten))
     }
 
     async fn write(&self, RecordedPod { reference, .. }: &RecordedPod, metadata: Value) -> bool {

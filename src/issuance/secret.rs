@@ -1,10 +1,10 @@
 //! A Service or a Secret as the requester. The key is made here, as there is no pod to make it.
 
-use super::{Approved, AuditRecord, Error, ErrorKind, Issuance, Requester};
+use super::{Approved, AuditRecord, ErrorKind, Issuance, IssuanceError, Requester};
 use crate::{
     cluster::{api::index::Key, namespaces},
     issuer::{Issuer, SubjectKey},
-    pki::{self, Csr, PrivateKey},
+    pki::{Csr, PkiError, PrivateKey},
     workload::{
         annotations,
         secret::{Asker, SecretCertificate},
@@ -19,13 +19,13 @@ pub struct SecretRequest<'a> {
 
 impl SecretRequest<'_> {
     /// The verdict alone, with no key and no audit record.
-    pub async fn permitted(&self, issuance: &Issuance) -> Result<SecretCertificate, Error> {
+    pub async fn permitted(&self, issuance: &Issuance) -> Result<SecretCertificate, IssuanceError> {
         let namespace = &self.secret.namespace;
         namespaces::check_open_to_secrets(&issuance.client, namespace, &issuance.own_namespace)
             .await?
-            .map_err(Error::forbidden)?;
-        self.asker.layout().map_err(Error::forbidden)?;
-        self.asker.certificate(namespace, &issuance.rules()).map_err(Error::forbidden)
+            .map_err(IssuanceError::forbidden)?;
+        self.asker.layout().map_err(IssuanceError::forbidden)?;
+        self.asker.certificate(namespace, &issuance.rules()).map_err(IssuanceError::forbidden)
     }
 }
 
@@ -42,7 +42,7 @@ impl Requester for SecretRequest<'_> {
         issuance: &Issuance,
         _: &Issuer,
         record: &mut AuditRecord,
-    ) -> Result<Approved<Self::Output>, Error> {
+    ) -> Result<Approved<Self::Output>, IssuanceError> {
         let Self { secret, asker, .. } = *self;
         record.service = asker.service().map(|name| format!("{}/{name}", secret.namespace));
         record.secret = Some(secret.to_string());
@@ -57,8 +57,8 @@ impl Requester for SecretRequest<'_> {
         let generate = move || PrivateKey::generate(key_type).and_then(|key| Ok((Csr::nameless(&key)?, key)));
         let made = tokio::task::spawn_blocking(generate)
             .await
-            .map_err(|error| Error::new(ErrorKind::Unavailable, error))?;
-        let (csr, key) = made.map_err(|error: pki::Error| Error::new(ErrorKind::Unavailable, error))?;
+            .map_err(|error| IssuanceError::new(ErrorKind::Unavailable, error))?;
+        let (csr, key) = made.map_err(|error: PkiError| IssuanceError::new(ErrorKind::Unavailable, error))?;
         Ok(Approved { key: SubjectKey::Requested(csr), spec: wanted.spec.clone(), output: (key, wanted) })
     }
 }

@@ -16,11 +16,11 @@ pub use roots::Roots;
 pub use signer::SubjectKey;
 use tokio::sync::watch;
 
-use self::step_ca::StepCa;
+use self::step_ca::{StepCa, StepCaError};
 use crate::{
     ca::Stored,
-    pki::{self, Cert, SigningCa},
-    token::{self, TokenKeys},
+    pki::{Cert, PkiError, SigningCa},
+    token::{TokenError, TokenKeys},
 };
 
 pub type LiveIssuer = watch::Receiver<Arc<Issuer>>;
@@ -38,13 +38,13 @@ enum Backend {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum Error {
+pub enum IssuerError {
     #[error(transparent)]
-    Signing(#[from] pki::Error),
+    Signing(#[from] PkiError),
     #[error(transparent)]
-    Token(#[from] token::Error),
+    Token(#[from] TokenError),
     #[error(transparent)]
-    StepCa(#[from] Arc<step_ca::Error>),
+    StepCa(#[from] Arc<StepCaError>),
     #[error("step-ca needs a CSR")]
     NeedsCsr,
     #[error("step-ca is the issuer; redeem the token there")]
@@ -55,12 +55,12 @@ pub enum Error {
     Revoked,
 }
 
-impl Error {
+impl IssuerError {
     /// Whether asking again would not help.
     pub fn is_permanent(&self) -> bool {
         match self {
             Self::Signing(_) | Self::Token(_) | Self::Absent | Self::Revoked => false,
-            Self::StepCa(error) => matches!(**error, step_ca::Error::Refused(_)),
+            Self::StepCa(error) => matches!(**error, StepCaError::Refused(_)),
             Self::NeedsCsr | Self::RedeemedElsewhere => true,
         }
     }
@@ -68,7 +68,7 @@ impl Error {
 
 impl Issuer {
     /// `step_ca` is the connection to the signer, where that is a step-ca.
-    pub fn new(stored: Stored, step_ca: Option<StepCa>, additional: &[Cert]) -> Result<Self, pki::Error> {
+    pub fn new(stored: Stored, step_ca: Option<StepCa>, additional: &[Cert]) -> Result<Self, PkiError> {
         let backend = match (stored.ca.signer.local()?, step_ca) {
             (Some(local), _) => Backend::Local(local.into(), TokenKeys(stored.ca.token_keys())),
             (None, Some(step_ca)) => Backend::StepCa(step_ca.into()),

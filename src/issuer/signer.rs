@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 
-use super::{Backend, Error, Issuer};
+use super::{Backend, Issuer, IssuerError};
 use crate::{
     config::BaseUrl,
     pki::{Cert, CertificateSpec, Csr, NameConstraints, PublicKey},
@@ -30,15 +30,15 @@ impl Issuer {
     }
 
     /// Returns the leaf, then its chain.
-    pub async fn sign(&self, key: &SubjectKey, spec: &CertificateSpec) -> Result<Vec<Cert>, Error> {
+    pub async fn sign(&self, key: &SubjectKey, spec: &CertificateSpec) -> Result<Vec<Cert>, IssuerError> {
         match (&self.backend, key) {
-            _ if self.stored.has_revoked_signer() => Err(Error::Revoked),
+            _ if self.stored.has_revoked_signer() => Err(IssuerError::Revoked),
             (Backend::Local(ca, _), SubjectKey::Requested(Csr { key, .. }) | SubjectKey::Certified(key)) => {
                 Ok(ca.sign(key, spec, Timestamp::now())?)
             }
             (Backend::StepCa(step_ca), SubjectKey::Requested(csr)) => step_ca.sign(csr, spec).await,
-            (Backend::StepCa(_), SubjectKey::Certified(_)) => Err(Error::NeedsCsr),
-            (Backend::Absent, _) => Err(Error::Absent),
+            (Backend::StepCa(_), SubjectKey::Certified(_)) => Err(IssuerError::NeedsCsr),
+            (Backend::Absent, _) => Err(IssuerError::Absent),
         }
     }
 

@@ -10,33 +10,31 @@ use kube::{
 };
 use serde_json::{Value, json};
 
-use super::step_ca;
 use crate::{
     ca::{
         Ca, Material, Stored,
         notes::{Note, Notes},
         supplied,
     },
-    cluster::{self, Retry, Retryable},
-    pki::{self, BadLayout, Cert},
+    cluster::{ClusterError, Retry, Retryable},
+    issuer::step_ca::StepCaError,
+    pki::{BadLayout, Cert, PkiError},
     policy::field,
     wellknown::Installation,
 };
 
-pub type Result<T, E = Error> = std::result::Result<T, E>;
-
 #[derive(Debug, thiserror::Error)]
-pub enum Error {
+pub enum StoreError {
     #[error(transparent)]
-    Api(#[from] cluster::Error),
+    Api(#[from] ClusterError),
     #[error(transparent)]
-    Pki(#[from] pki::Error),
+    Pki(#[from] PkiError),
     #[error(transparent)]
-    StepCa(#[from] Box<step_ca::Error>),
+    StepCa(#[from] Box<StepCaError>),
     #[error("{secret} is damaged: {source}. Gatehouse won't overwrite it; restore it from a backup")]
-    Damaged { secret: String, source: pki::Error },
+    Damaged { secret: String, source: PkiError },
     #[error("{secret} is not a usable CA: {source}")]
-    Unusable { secret: String, source: pki::Error },
+    Unusable { secret: String, source: PkiError },
     #[error("waiting for {secret}, which `ca.secretName` names, to be created")]
     NotSupplied { secret: String },
     #[error(
@@ -47,20 +45,20 @@ pub enum Error {
     Lost { secret: String, namespace: String },
 }
 
-impl From<kube::Error> for Error {
+impl From<kube::Error> for StoreError {
     fn from(error: kube::Error) -> Self {
         Self::Api(error.into())
     }
 }
 
-impl Error {
+impl StoreError {
     /// A format that a later release wrote does not count as damage.
     pub fn is_damage(&self) -> bool {
-        matches!(self, Self::Damaged { source, .. } if !matches!(source, pki::Error::Layout(BadLayout::Format(_))))
+        matches!(self, Self::Damaged { source, .. } if !matches!(source, PkiError::Layout(BadLayout::Format(_))))
     }
 }
 
-impl Retryable for Error {
+impl Retryable for StoreError {
     fn retry(&self) -> Retry {
         match self {
             Self::Api(error) => error.retry(),
@@ -90,16 +88,16 @@ impl CaStore {
         Self { api: Api::namespaced(client.clone(), namespace), namespace: namespace.into(), name }
     }
 
-    pub async fn get(&self) -> Result<Option<Secret>> {
+    pub async fn get(&self) -> Result<Option<Secret>, StoreError> {
         Ok(self.api.get_opt(&self.name).await?)
     }
 
-    pub async fn load(&self) -> Result<Option<Stored>> {
+    pub async fn load(&self) -> Result<Option<Stored>, StoreError> {
         self.get().await?.map(|secret| self.decode(&secret)).transpose()
     }
 
     /// Creates the Secret, or replaces the version `over`. If another write came first, the error is a conflict.
-    pub async fn write(&self, over: Option<Secret>, stored: &Stored) -> Result<()> {
+    pub async fn write(&self, over: Option<Secret>, stored: &Stored) -> Result<(), StoreError> {
         let labels = Some([("app.kubernetes.io/name".into(), "gatehouse".into())].into());
         let new = ObjectMeta { name: Some(self.name.clone()), labels, ..ObjectMeta::default() };
         let metadata = over.as_ref().map_or(new, |old| old.metadata.clone());
@@ -117,7 +115,10 @@ impl CaStore {
 
     /// Applies `change` to what is stored, and returns the result if it differs. A Secret that is damaged, or that
     /// changes meanwhile, is not written.
-    pub async fn update(&self, change: impl FnOnce(&mut Stored) -> Result<()>) -> Result<Option<Stored>> {
+    pub async fn update(
+        &self,
+        change: impl FnOnce(&mut Stored) -> Result<(), StoreError>,
+    ) -> Result<Option<Stored>, StoreError> {
         let secret = self.api.get(&self.name).await?;
         let before = self.decode(&secret)?;
         let mut after = before.clone();
@@ -129,21 +130,22 @@ impl CaStore {
         Ok(Some(after))
     }
 
-    pub fn decode(&self, secret: &Secret) -> Result<Stored> {
+    pub fn decode(&self, secret: &Secret) -> Result<Stored, StoreError> {
         let data = secret.data.iter().flatten().map(|(key, bytes)| (key.clone(), bytes.0.clone())).collect();
         Stored::decode(data, Notes(secret.annotations().clone()))
-            .map_err(|source| Error::Damaged { secret: self.to_string(), source })
+            .map_err(|source| StoreError::Damaged { secret: self.to_string(), source })
     }
 
     /// Reads the admin's own CA. `ca` is what signs now.
-    pub async fn load_supplied(&self, ca: Option<&Ca>) -> Result<Material> {
-        let secret = &self.get().await?.ok_or_else(|| Error::NotSupplied { secret: self.to_string() })?;
+    pub async fn load_supplied(&self, ca: Option<&Ca>) -> Result<Material, StoreError> {
+        let secret =
+            &self.get().await?.ok_or_else(|| StoreError::NotSupplied { secret: self.to_string() })?;
         supplied::read(&self.name, |key| field(secret, key).unwrap_or_default(), ca)
             .map_err(|why| self.unusable(why))
     }
 
-    pub fn unusable(&self, source: pki::Error) -> Error {
-        Error::Unusable { secret: self.to_string(), source }
+    pub fn unusable(&self, source: PkiError) -> StoreError {
+        StoreError::Unusable { secret: self.to_string(), source }
     }
 
     /// What [`Note::InDoubt`] means, and the command that answers it.
@@ -160,12 +162,12 @@ impl CaStore {
     }
 
     /// Reads the Secret's notes, and none of its keys.
-    pub async fn notes(&self) -> Result<Notes> {
+    pub async fn notes(&self) -> Result<Notes, StoreError> {
         Ok(Notes(self.api.get_metadata(&self.name).await?.annotations().clone()))
     }
 
     /// Sets or removes notes, without reading any key.
-    pub async fn write_notes(&self, notes: &[(Note, Option<&str>)]) -> Result<()> {
+    pub async fn write_notes(&self, notes: &[(Note, Option<&str>)]) -> Result<(), StoreError> {
         let annotations: Value = notes.iter().map(|(note, text)| (note.key(), *text)).collect();
         let patch = Patch::Merge(json!({"metadata": {"annotations": annotations}}));
         self.api.patch_metadata(&self.name, &PatchParams::default(), &patch).await?;

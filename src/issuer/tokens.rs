@@ -3,19 +3,19 @@
 use jiff::Timestamp;
 use secrecy::SecretString;
 
-use super::{Backend, Error, Issuer};
+use super::{Backend, Issuer, IssuerError};
 use crate::{
     config::BaseUrl,
-    token::{self, Claims},
+    token::{TokenClaims, TokenError},
 };
 
 impl Issuer {
     /// A token that its holder can redeem at `authority`, unless the issuer redeems its own.
-    pub fn mint_token(&self, claims: Claims, authority: &BaseUrl) -> Result<SecretString, Error> {
-        let claims = Claims { sha: self.roots.fingerprint().into(), ..claims };
+    pub fn mint_token(&self, claims: TokenClaims, authority: &BaseUrl) -> Result<SecretString, IssuerError> {
+        let claims = TokenClaims { sha: self.roots.fingerprint().into(), ..claims };
         match &self.backend {
-            Backend::Absent => Err(Error::Absent),
-            Backend::Local(_, keys) => Ok(keys.mint(&Claims {
+            Backend::Absent => Err(IssuerError::Absent),
+            Backend::Local(_, keys) => Ok(keys.mint(&TokenClaims {
                 iss: "gatehouse".into(),
                 aud: format!("{authority}/1.0/sign"),
                 ..claims
@@ -24,11 +24,11 @@ impl Issuer {
         }
     }
 
-    pub fn verify_token(&self, token: &str, now: Timestamp) -> Result<Claims, Error> {
+    pub fn verify_token(&self, token: &str, now: Timestamp) -> Result<TokenClaims, IssuerError> {
         match &self.backend {
             Backend::Local(_, keys) => Ok(keys.verify(token, now)?),
-            Backend::StepCa(_) => Err(Error::RedeemedElsewhere),
-            Backend::Absent => Err(token::Error::Forged.into()),
+            Backend::StepCa(_) => Err(IssuerError::RedeemedElsewhere),
+            Backend::Absent => Err(TokenError::Forged.into()),
         }
     }
 

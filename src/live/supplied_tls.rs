@@ -11,21 +11,19 @@ use tracing::{info, warn};
 
 use crate::{
     https::tls::{self, ServerTls},
-    pki::{self, Cert, Name, PrivateKey},
+    pki::{Cert, Name, PkiError, PrivateKey},
     telemetry::metrics,
 };
 
 /// Polling sees every way of replacing a file, the kubelet's swap of symlinks included.
 const POLL: Duration = Duration::from_secs(1);
 
-type Result<T> = std::result::Result<T, Error>;
-
 #[derive(Debug, thiserror::Error)]
-pub enum Error {
+pub enum SuppliedTlsError {
     #[error("{}: {source}", .path.display())]
     Read { path: PathBuf, source: std::io::Error },
     #[error(transparent)]
-    Pem(#[from] pki::Error),
+    Pem(#[from] PkiError),
     #[error("{} is not valid for `{name}` under {}: {source}", .cert.display(), .ca.display())]
     Invalid { cert: PathBuf, name: Name, ca: PathBuf, source: Box<rustls::Error> },
     #[error("{} is not the key of {}", .key.display(), .cert.display())]
@@ -43,17 +41,17 @@ pub struct ServingFiles {
 }
 
 impl ServingFiles {
-    pub fn load(&self, tls: &ServerTls, roots: &watch::Sender<Vec<Cert>>) -> Result<()> {
+    pub fn load(&self, tls: &ServerTls, roots: &watch::Sender<Vec<Cert>>) -> Result<(), SuppliedTlsError> {
         let (ca, chain) = (read_certs(&self.ca)?, read_certs(&self.cert)?);
         let key =
             PrivateKey::from_pem(&read(&self.key)?).map_err(|error| error.within(self.key.display()))?;
-        tls::verify_server(&chain, &ca, &self.name).map_err(|source| Error::Invalid {
+        tls::verify_server(&chain, &ca, &self.name).map_err(|source| SuppliedTlsError::Invalid {
             cert: self.cert.clone(),
             name: self.name.clone(),
             ca: self.ca.clone(),
             source: Box::new(source),
         })?;
-        tls.present(&chain, &key).map_err(|source| Error::WrongKey {
+        tls.present(&chain, &key).map_err(|source| SuppliedTlsError::WrongKey {
             key: self.key.clone(),
             cert: self.cert.clone(),
             source,
@@ -68,21 +66,21 @@ impl ServingFiles {
     }
 }
 
-pub fn load_client_ca(path: &Path, tls: &ServerTls) -> Result<()> {
+pub fn load_client_ca(path: &Path, tls: &ServerTls) -> Result<(), SuppliedTlsError> {
     tls.trust_clients_of(&read_certs(path)?, &[])
-        .map_err(|source| Error::ClientCa { path: path.into(), source })
+        .map_err(|source| SuppliedTlsError::ClientCa { path: path.into(), source })
 }
 
 pub async fn reload_client_ca(path: &Path, tls: &ServerTls) -> Infallible {
     on_change(&[path], || load_client_ca(path, tls)).await
 }
 
-pub fn read_certs(path: &Path) -> Result<Vec<Cert>> {
+pub fn read_certs(path: &Path) -> Result<Vec<Cert>, SuppliedTlsError> {
     Ok(Cert::all_from_pem(&read(path)?).map_err(|error| error.within(path.display()))?)
 }
 
 /// Tries until it works, since a set of files can be caught half replaced, or not be valid yet.
-async fn on_change(paths: &[&Path], load: impl Fn() -> Result<()>) -> Infallible {
+async fn on_change(paths: &[&Path], load: impl Fn() -> Result<(), SuppliedTlsError>) -> Infallible {
     let (mut loaded, mut refused) = (None, None);
     loop {
         let contents = Some(paths.iter().map(|path| read(path).ok()).collect::<Vec<_>>());
@@ -103,6 +101,6 @@ async fn on_change(paths: &[&Path], load: impl Fn() -> Result<()>) -> Infallible
     }
 }
 
-fn read(path: &Path) -> Result<Vec<u8>> {
-    std::fs::read(path).map_err(|source| Error::Read { path: path.into(), source })
+fn read(path: &Path) -> Result<Vec<u8>, SuppliedTlsError> {
+    std::fs::read(path).map_err(|source| SuppliedTlsError::Read { path: path.into(), source })
 }

@@ -26,9 +26,9 @@ pub fn entries<'de, D: Deserializer<'de>>(
     deserializer: D,
     keep: impl Fn(&str) -> bool,
 ) -> Result<Option<BTreeMap<String, String>>, D::Error> {
-    struct Entries<F>(F);
+    struct EntriesVisitor<F>(F);
 
-    impl<'de, F: Fn(&str) -> bool> Visitor<'de> for Entries<F> {
+    impl<'de, F: Fn(&str) -> bool> Visitor<'de> for EntriesVisitor<F> {
         type Value = Option<BTreeMap<String, String>>;
 
         fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -59,7 +59,7 @@ pub fn entries<'de, D: Deserializer<'de>>(
             Ok(Some(kept))
         }
     }
-    deserializer.deserialize_any(Entries(keep))
+    deserializer.deserialize_any(EntriesVisitor(keep))
 }
 
 /// Hands each item of a list to `add`, which can refuse it with a reason. `None` stands for `null`.

@@ -7,7 +7,7 @@ use crate::{
         Ca,
         holdup::{Holdup, LastingSecret},
     },
-    cluster::{Result, consumers::Consumers, survey::Survey},
+    cluster::{ClusterError, consumers::Consumers, survey::Survey},
     controller::{registration::Registrar, trust_bundle::Publisher},
     live::discovery::LiveApis,
     rotation::Audience,
@@ -24,14 +24,14 @@ pub struct Workloads {
 pub struct ApiServer(pub Option<Rc<Registrar>>);
 
 impl Audience for Workloads {
-    async fn awaited(&self, ca: &Ca) -> Result<Vec<Holdup>> {
+    async fn awaited(&self, ca: &Ca) -> Result<Vec<Holdup>, ClusterError> {
         let roots = &ca.roots();
         let apis = self.apis.borrow().clone();
         Ok([self.consumers.behind(&apis, roots, &ca.signing_roots()).await?, self.bundles.awaited(roots)]
             .concat())
     }
 
-    async fn lasting_secret(&self, ca: &Ca) -> Result<Option<LastingSecret>> {
+    async fn lasting_secret(&self, ca: &Ca) -> Result<Option<LastingSecret>, ClusterError> {
         self.consumers.lasting_secret(ca).await
     }
 
@@ -43,7 +43,7 @@ impl Audience for Workloads {
 impl Audience for ApiServer {
     /// We can't tell when configurations that are applied by hand get a new root, so the old one serves as
     /// long as it can.
-    async fn awaited(&self, ca: &Ca) -> Result<Vec<Holdup>> {
+    async fn awaited(&self, ca: &Ca) -> Result<Vec<Holdup>, ClusterError> {
         let roots = &ca.roots();
         Ok(match &self.0 {
             Some(registrar) if registrar.has_published(roots).await? => Vec::new(),
@@ -51,7 +51,7 @@ impl Audience for ApiServer {
         })
     }
 
-    async fn lasting_secret(&self, _: &Ca) -> Result<Option<LastingSecret>> {
+    async fn lasting_secret(&self, _: &Ca) -> Result<Option<LastingSecret>, ClusterError> {
         Ok(None)
     }
 

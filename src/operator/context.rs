@@ -7,7 +7,7 @@ use kube::Client;
 
 use super::Flags;
 use crate::{
-    cluster::{self, deployment, events::Events},
+    cluster::{self, ClusterError, deployment, events::Events},
     config::{BaseUrl, Config, dns_label},
     live::addresses::FixedNames,
     pki::Name,
@@ -44,7 +44,7 @@ impl Context {
         Ok(Self { flags, config, installation, instance, client, events, cluster })
     }
 
-    pub fn connect(&self, deadline: Duration) -> cluster::Result<Client> {
+    pub fn connect(&self, deadline: Duration) -> Result<Client, ClusterError> {
         cluster::connect(&self.cluster, deadline)
     }
 

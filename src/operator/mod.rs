@@ -27,8 +27,7 @@ use tracing::{info, warn};
 
 use self::{context::Context, leadership::Leadership, services::Services, sockets::Sockets, tasks::Tasks};
 use crate::{
-    cluster::namespaces::EnabledNamespaces,
-    cluster::{Retry, Retryable},
+    cluster::{Retry, Retryable, namespaces::EnabledNamespaces},
     config::{Config, NamePolicy},
     controller::registration,
     https::{

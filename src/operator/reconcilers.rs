@@ -16,8 +16,9 @@ use super::{
 use crate::{
     cluster::{consumers::Consumers, survey::Survey},
     controller::{
-        ca_injection, cluster_trust_bundle, csr, expiry, registration::Registrar, secrets, token_gc,
-        trust_bundle::Publisher, write_limit::WriteLimit,
+        ca_injection, ca_injection::CaInjector, cluster_trust_bundle, csr, csr::CsrReconciler, expiry,
+        registration::Registrar, secrets::SecretReconciler, token_gc, trust_bundle::Publisher,
+        write_limit::WriteLimit,
     },
     live::discovery,
     policy::webhooks::WebhookSettings,
@@ -72,7 +73,7 @@ pub fn spawn(services: &Services<'_>, serving: &ServingCa, registrar: Option<Rc<
         tasks.spawn("token-collector", async move { token_gc::run(&client, lifetime).await });
     }
     if config.csr.enabled {
-        let reconciler = csr::Reconciler {
+        let reconciler = CsrReconciler {
             client: client.clone(),
             issuance: services.issuance(client.clone()),
             monitored_id: flags.monitored_id.clone(),
@@ -111,12 +112,8 @@ fn spawn_workload_ca(services: &Services<'_>, tasks: &mut Tasks) {
 fn spawn_secrets(services: &Services<'_>, tasks: &mut Tasks) {
     let Context { client, config, events, .. } = services.context;
     let issuance = services.issuance(client.clone());
-    let reconciler = Rc::new(secrets::Reconciler::new(
-        client.clone(),
-        issuance,
-        events.clone(),
-        config.ca_injection.enabled,
-    ));
+    let reconciler =
+        Rc::new(SecretReconciler::new(client.clone(), issuance, events.clone(), config.ca_injection.enabled));
     let inputs =
         || (reconciler.clone(), services.workload.issuer.clone(), services.addresses.rules.subscribe());
     let (reconciler, issuer, rules) = inputs();
@@ -130,7 +127,7 @@ fn spawn_secrets(services: &Services<'_>, tasks: &mut Tasks) {
 }
 
 fn spawn_ca_injection(services: &Services<'_>, tasks: &mut Tasks) {
-    let reconciler = Rc::new(ca_injection::Reconciler {
+    let reconciler = Rc::new(CaInjector {
         client: services.context.client.clone(),
         issuer: services.workload.issuer.clone(),
         events: services.context.events.clone(),

@@ -21,11 +21,11 @@ use super::{
 use crate::{
     authority::{self, Authority},
     cluster::{
-        self, api::index::Index, certificate_apis::CertificateApis, namespaces::EnabledNamespaces,
+        ClusterError, api::index::Index, certificate_apis::CertificateApis, namespaces::EnabledNamespaces,
         signing_keys::SigningKeys,
     },
     config::Enrollment,
-    controller::pod_certificates,
+    controller::{pod_certificates, pod_certificates::KubeletSigner},
     https::{
         body::Bodies,
         server::{Lifecycle, Listener},
@@ -52,7 +52,7 @@ pub async fn injector(context: &Context) -> Result<Injector> {
     if let (None, Some(pod)) = (&name, &flags.pod_name) {
         let pods = Api::<Pod>::namespaced(client.clone(), &installation.namespace);
         let own =
-            retry_until_ok(context, async || pods.get_opt(pod).await.map_err(cluster::Error::from)).await?;
+            retry_until_ok(context, async || pods.get_opt(pod).await.map_err(ClusterError::from)).await?;
         let containers = own.and_then(|own| own.spec).into_iter().flat_map(|spec| spec.containers);
         name =
             containers.filter(|container| container.name == "operator").find_map(|container| container.image);
@@ -143,7 +143,7 @@ impl Services<'_> {
 
     pub fn kubelet_signer(&self, is_leader: watch::Receiver<bool>, tasks: &mut Tasks) -> Result<()> {
         let client = self.context.connect(CALL_DEADLINE)?;
-        let signer = pod_certificates::Reconciler {
+        let signer = KubeletSigner {
             issuance: self.issuance(client.clone()),
             client,
             events: self.context.events.clone(),

@@ -13,7 +13,7 @@ use x509_parser::{
 };
 
 use super::{
-    Attribute, Error, Name, PublicKey, Subject, pem_blocks, pem_encode, sha256_hex,
+    Attribute, Name, PkiError, PublicKey, Subject, pem_blocks, pem_encode, sha256_hex,
     signature::{self, is_signature},
 };
 
@@ -59,8 +59,9 @@ impl Usage {
 
 impl Cert {
     /// Drops what follows the certificate, such as OpenSSL's trust settings.
-    pub fn from_der(der: CertificateDer<'static>) -> Result<Self, Error> {
-        let (rest, x509) = x509_parser::parse_x509_certificate(&der).map_err(|_| Error::NotACertificate)?;
+    pub fn from_der(der: CertificateDer<'static>) -> Result<Self, PkiError> {
+        let (rest, x509) =
+            x509_parser::parse_x509_certificate(&der).map_err(|_| PkiError::NotACertificate)?;
         // "Never expires" is written as the last second of 9999, just past what a Timestamp holds.
         let time = |time: ASN1Time| Timestamp::from_second(time.timestamp()).unwrap_or(Timestamp::MAX);
         let (not_before, not_after) = (time(x509.validity.not_before), time(x509.validity.not_after));
@@ -69,7 +70,7 @@ impl Cert {
     }
 
     /// Reads every certificate in a PEM file. There is at least one.
-    pub fn all_from_pem(pem: &[u8]) -> Result<Vec<Self>, Error> {
+    pub fn all_from_pem(pem: &[u8]) -> Result<Vec<Self>, PkiError> {
         pem_blocks(pem, "CERTIFICATE")?
             .into_iter()
             .map(|block| Self::from_der(block.into_contents().into()))
@@ -77,7 +78,7 @@ impl Cert {
     }
 
     /// Reads the first certificate in a PEM file.
-    pub fn from_pem(pem: &[u8]) -> Result<Self, Error> {
+    pub fn from_pem(pem: &[u8]) -> Result<Self, PkiError> {
         Ok(Self::all_from_pem(pem)?.swap_remove(0))
     }
 
@@ -219,7 +220,7 @@ impl Cert {
         self.x509().ok().and_then(|x509| short_name(x509.issuer())).unwrap_or_default()
     }
 
-    pub fn public_key(&self) -> Result<PublicKey, Error> {
+    pub fn public_key(&self) -> Result<PublicKey, PkiError> {
         PublicKey::from_x509(self.x509()?.public_key())
     }
 
@@ -264,10 +265,10 @@ impl Cert {
         Some(PodRef { namespace, name, uid })
     }
 
-    pub(super) fn x509(&self) -> Result<X509Certificate<'_>, Error> {
+    pub(super) fn x509(&self) -> Result<X509Certificate<'_>, PkiError> {
         x509_parser::parse_x509_certificate(&self.der)
             .map(|(_, x509)| x509)
-            .map_err(|_| Error::NotACertificate)
+            .map_err(|_| PkiError::NotACertificate)
     }
 }
 

@@ -10,7 +10,7 @@ use x509_parser::{
 };
 
 use super::{
-    Attribute, Error, InvalidAttribute, InvalidName, Name, PrivateKey, PublicKey, Subject,
+    Attribute, InvalidAttribute, InvalidName, Name, PkiError, PrivateKey, PublicKey, Subject,
     error::{BadRequest, Weakness},
     pem_blocks, pem_encode, sha256_hex,
     signature::is_signature,
@@ -44,14 +44,14 @@ impl RequestedExtensions {
 
 impl Csr {
     /// A request with no names: the authority takes those from the pod.
-    pub fn nameless(key: &PrivateKey) -> Result<Self, Error> {
+    pub fn nameless(key: &PrivateKey) -> Result<Self, PkiError> {
         let mut params = rcgen::CertificateParams::default();
         params.distinguished_name = rcgen::DistinguishedName::new();
         Ok(Self { der: params.serialize_request(key)?.der().to_vec(), key: key.public()? })
     }
 
     /// A request for an intermediate that can sign only leaves.
-    pub fn for_intermediate(key: &PrivateKey) -> Result<Self, Error> {
+    pub fn for_intermediate(key: &PrivateKey) -> Result<Self, PkiError> {
         let mut params = rcgen::CertificateParams::default();
         params.distinguished_name = rcgen::DistinguishedName::new();
         params.distinguished_name.push(rcgen::DnType::CommonName, Self::intermediate_name(key));
@@ -65,11 +65,11 @@ impl Csr {
         format!("Gatehouse Intermediate {:.8}", sha256_hex(key.der_bytes()))
     }
 
-    pub fn from_pem(pem: &[u8]) -> Result<Self, Error> {
+    pub fn from_pem(pem: &[u8]) -> Result<Self, PkiError> {
         Self::from_der(pem_blocks(pem, "CERTIFICATE REQUEST")?.swap_remove(0).into_contents())
     }
 
-    pub fn from_der(der: Vec<u8>) -> Result<Self, Error> {
+    pub fn from_der(der: Vec<u8>) -> Result<Self, PkiError> {
         let request = parse(&der)?;
         let key = PublicKey::from_x509(&request.certification_request_info.subject_pki)?;
         if [OID_PKCS1_SHA1WITHRSA, OID_SHA1_WITH_RSA].contains(&request.signature_algorithm.algorithm) {
@@ -90,7 +90,7 @@ impl Csr {
         pem_encode("CERTIFICATE REQUEST", &self.der)
     }
 
-    pub fn requested(&self) -> Result<RequestedExtensions, Error> {
+    pub fn requested(&self) -> Result<RequestedExtensions, PkiError> {
         let request = parse(&self.der)?;
         let subject = &request.certification_request_info.subject;
         let text = |attribute: &x509_parser::x509::AttributeTypeAndValue<'_>| {
@@ -121,7 +121,7 @@ impl Csr {
     }
 }
 
-fn parse(der: &[u8]) -> Result<X509CertificationRequest<'_>, Error> {
+fn parse(der: &[u8]) -> Result<X509CertificationRequest<'_>, PkiError> {
     X509CertificationRequest::from_der(der)
         .map(|(_, request)| request)
         .map_err(|_| BadRequest::NotPkcs10.into())

@@ -4,11 +4,11 @@ use std::fmt::Display;
 
 use jiff::Timestamp;
 
-use super::{Finding, InvalidName, Name};
+use super::{FlawedCert, InvalidName, Name};
 use crate::text::quote;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Error {
+pub enum PkiError {
     #[error("{place}: {source}")]
     Within { place: String, source: Box<Self> },
     #[error("a PEM block is cut off or malformed")]
@@ -77,7 +77,7 @@ pub enum BadCa {
     )]
     NotRequested,
     #[error(transparent)]
-    Flawed(#[from] Finding),
+    Flawed(#[from] FlawedCert),
     #[error("each certificate must be followed by the one that signed it")]
     Order,
     #[error("the chain does not lead to any of the root certificates")]
@@ -117,7 +117,7 @@ pub enum BadLayout {
     ForeignIntermediate,
 }
 
-impl Error {
+impl PkiError {
     /// Says which file or Secret key held the material.
     pub fn within(self, place: impl Display) -> Self {
         Self::Within { place: place.to_string(), source: Box::new(self) }

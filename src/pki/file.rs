@@ -2,7 +2,7 @@
 
 use yasna::{BERReader, Tag, models::ObjectIdentifier};
 
-use super::{BadCa, Cert, Error, Flaw};
+use super::{BadCa, Cert, Flaw, PkiError};
 
 const BEGIN: &str = "-----BEGIN ";
 const END: &str = "-----END ";
@@ -21,7 +21,7 @@ pub struct CertFile {
 
 impl CertFile {
     /// There is at least one certificate. Some CAs label PKCS#7 as `CERTIFICATE`, so the contents decide.
-    pub fn read(bytes: &[u8]) -> Result<Self, Error> {
+    pub fn read(bytes: &[u8]) -> Result<Self, PkiError> {
         let (text, ..) = encoding_rs::UTF_8.decode(bytes);
         let (mut file, mut parts) = (Self::default(), text.split(BEGIN));
         if text.contains(BEGIN) {
@@ -45,16 +45,16 @@ impl CertFile {
             file.is_damaged = false;
         }
         match (file.certs.len() + file.distrusted.len(), file.is_damaged) {
-            (0, true) => Err(Error::MalformedPem),
-            (0, false) => Err(Error::NoCertificates),
+            (0, true) => Err(PkiError::MalformedPem),
+            (0, false) => Err(PkiError::NoCertificates),
             _ => Ok(file),
         }
     }
 
     /// Returns every certificate or an error, for callers that have no use for some of them.
-    pub fn whole(self) -> Result<Vec<Cert>, Error> {
+    pub fn whole(self) -> Result<Vec<Cert>, PkiError> {
         match (self.is_damaged, self.distrusted.first()) {
-            (true, _) => Err(Error::MalformedPem),
+            (true, _) => Err(PkiError::MalformedPem),
             (_, Some(cert)) if self.certs.is_empty() => Err(BadCa::Flawed(Flaw::Distrusted.of(cert)).into()),
             _ => Ok(self.certs),
         }

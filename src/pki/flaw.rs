@@ -13,7 +13,7 @@ use crate::text::quote;
 
 /// A flaw, with the certificate that has it.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Finding {
+pub struct FlawedCert {
     pub name: String,
     pub flaw: Flaw,
 }
@@ -101,8 +101,8 @@ pub enum Flaw {
 }
 
 impl Flaw {
-    pub fn of(self, cert: &Cert) -> Finding {
-        Finding { name: cert.name(), flaw: self }
+    pub fn of(self, cert: &Cert) -> FlawedCert {
+        FlawedCert { name: cert.name(), flaw: self }
     }
 
     pub fn is_minor(&self) -> bool {
@@ -114,14 +114,14 @@ impl Flaw {
     }
 }
 
-impl fmt::Display for Finding {
+impl fmt::Display for FlawedCert {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let which = if matches!(self.flaw, Flaw::NoIssuer(_)) { "that signed " } else { "" };
         write!(f, "the certificate {which}`{}` {}", quote(&self.name), self.flaw)
     }
 }
 
-impl std::error::Error for Finding {}
+impl std::error::Error for FlawedCert {}
 
 /// `depth` is the number of CAs between `cert` and a leaf. Clients take much of a root on trust, such as its signature.
 pub(super) fn flaws(cert: &Cert, depth: u32, is_root: bool, now: Timestamp) -> Vec<Flaw> {

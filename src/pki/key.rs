@@ -7,7 +7,7 @@ use rcgen::{KeyPair, PublicKeyData, RsaKeySize, SignatureAlgorithm, SigningKey};
 use rustls::pki_types::{PrivateKeyDer, PrivatePkcs8KeyDer};
 use x509_parser::{prelude::FromDer, public_key, x509::SubjectPublicKeyInfo};
 
-use super::{Error, error::Weakness, pem_blocks, pem_encode};
+use super::{PkiError, error::Weakness, pem_blocks, pem_encode};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum KeyType {
@@ -33,7 +33,7 @@ pub struct PrivateKey(Arc<(KeyPair, PrivateKeyDer<'static>)>);
 pub struct PublicKey(rcgen::SubjectPublicKeyInfo);
 
 impl PrivateKey {
-    pub fn generate(key_type: KeyType) -> Result<Self, Error> {
+    pub fn generate(key_type: KeyType) -> Result<Self, PkiError> {
         let rsa = |size| KeyPair::generate_rsa_for(&rcgen::PKCS_RSA_SHA256, size);
         let pair = match key_type {
             KeyType::EcP256 => KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256),
@@ -51,13 +51,13 @@ impl PrivateKey {
     }
 
     /// Reads PKCS#8, SEC1 or PKCS#1.
-    pub fn from_pem(pem: &[u8]) -> Result<Self, Error> {
+    pub fn from_pem(pem: &[u8]) -> Result<Self, PkiError> {
         let block = pem_blocks(pem, "PRIVATE KEY")?.swap_remove(0);
         if block.tag().starts_with("ENCRYPTED") || block.headers().get("DEK-Info").is_some() {
-            return Err(Error::EncryptedKey);
+            return Err(PkiError::EncryptedKey);
         }
-        let der = PrivateKeyDer::try_from(block.into_contents()).map_err(|_| Error::UnsupportedKey)?;
-        let pair = KeyPair::try_from(&der).map_err(|_| Error::UnsupportedKey)?;
+        let der = PrivateKeyDer::try_from(block.into_contents()).map_err(|_| PkiError::UnsupportedKey)?;
+        let pair = KeyPair::try_from(&der).map_err(|_| PkiError::UnsupportedKey)?;
         Ok(Self(Arc::new((pair, der))))
     }
 
@@ -74,7 +74,7 @@ impl PrivateKey {
         &self.0.1
     }
 
-    pub(super) fn public(&self) -> Result<PublicKey, Error> {
+    pub(super) fn public(&self) -> Result<PublicKey, PkiError> {
         Ok(PublicKey(rcgen::SubjectPublicKeyInfo::from_der(&self.subject_public_key_info())?))
     }
 
@@ -114,12 +114,12 @@ impl fmt::Debug for PrivateKey {
 
 impl PublicKey {
     /// Reads a SubjectPublicKeyInfo.
-    pub fn from_der(der: &[u8]) -> Result<Self, Error> {
+    pub fn from_der(der: &[u8]) -> Result<Self, PkiError> {
         let (_, info) = SubjectPublicKeyInfo::from_der(der).map_err(|_| Weakness::KeyType)?;
         Self::from_x509(&info)
     }
 
-    pub(super) fn from_x509(info: &SubjectPublicKeyInfo<'_>) -> Result<Self, Error> {
+    pub(super) fn from_x509(info: &SubjectPublicKeyInfo<'_>) -> Result<Self, PkiError> {
         if let Ok(public_key::PublicKey::RSA(rsa)) = info.parsed() {
             let mut modulus = rsa.modulus.iter().skip_while(|&&byte| byte == 0);
             let top = modulus.next().map_or(0, |byte| 8 - byte.leading_zeros() as usize);

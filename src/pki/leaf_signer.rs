@@ -4,7 +4,7 @@
 use rcgen::{CertificateParams, Issuer, KeyIdMethod, PublicKeyData, SignatureAlgorithm, SigningKey};
 use x509_parser::extensions::ParsedExtension;
 
-use super::{Cert, Error, PrivateKey};
+use super::{Cert, PkiError, PrivateKey};
 
 /// The issuer's index in a TBSCertificate, where it follows the version, the serial number and the algorithm.
 const ISSUER_FIELD: usize = 3;
@@ -21,7 +21,7 @@ pub(super) struct LeafSigner {
 struct Unsigned(PrivateKey);
 
 impl LeafSigner {
-    pub fn new(ca: &Cert, key: PrivateKey) -> Result<Self, Error> {
+    pub fn new(ca: &Cert, key: PrivateKey) -> Result<Self, PkiError> {
         let x509 = ca.x509()?;
         let mut params = CertificateParams::default();
         for extension in x509.extensions() {
@@ -38,13 +38,13 @@ impl LeafSigner {
         params: &CertificateParams,
         subject: Option<Vec<u8>>,
         key: &impl PublicKeyData,
-    ) -> Result<Cert, Error> {
+    ) -> Result<Cert, PkiError> {
         let draft = fields(params.signed_by(key, &self.drafter)?.der())?;
-        let [body, algorithm, _] = &draft[..] else { return Err(Error::NotACertificate) };
+        let [body, algorithm, _] = &draft[..] else { return Err(PkiError::NotACertificate) };
         let mut body = fields(body)?;
-        body.get_mut(ISSUER_FIELD).ok_or(Error::NotACertificate)?.clone_from(&self.subject);
+        body.get_mut(ISSUER_FIELD).ok_or(PkiError::NotACertificate)?.clone_from(&self.subject);
         if let Some(subject) = subject {
-            *body.get_mut(SUBJECT_FIELD).ok_or(Error::NotACertificate)? = subject;
+            *body.get_mut(SUBJECT_FIELD).ok_or(PkiError::NotACertificate)? = subject;
         }
         let body = sequence(&body);
         let signature = self.drafter.key().0.sign(&body)?;
@@ -54,9 +54,9 @@ impl LeafSigner {
 }
 
 #[expect(clippy::redundant_closure_for_method_calls, reason = "the method is not general over lifetimes")]
-fn fields(sequence: &[u8]) -> Result<Vec<Vec<u8>>, Error> {
+fn fields(sequence: &[u8]) -> Result<Vec<Vec<u8>>, PkiError> {
     yasna::parse_der(sequence, |der| der.collect_sequence_of(|field| field.read_der()))
-        .map_err(|_| Error::NotACertificate)
+        .map_err(|_| PkiError::NotACertificate)
 }
 
 fn sequence(fields: &[Vec<u8>]) -> Vec<u8> {

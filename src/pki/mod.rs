@@ -22,9 +22,9 @@ pub use cert::{BACKDATE, Cert, PodRef, Usage};
 pub use constraints::NameConstraints;
 pub use csr::Csr;
 pub use defect::Defect;
-pub use error::{BadCa, BadLayout, Error, OutsideConstraints};
+pub use error::{BadCa, BadLayout, OutsideConstraints, PkiError};
 pub use file::CertFile;
-pub use flaw::{Finding, Flaw};
+pub use flaw::{Flaw, FlawedCert};
 pub use key::{KeyType, PrivateKey, PublicKey};
 pub use name::{InvalidName, MAX_COMMON_NAME, MAX_SANS, Name, NotAnSvid, Subject};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error as _};
@@ -33,12 +33,12 @@ pub use spec::CertificateSpec;
 pub use verify::{MAX_INTERMEDIATES, verify_chain};
 
 /// The contents of each PEM block whose label ends in `label`, whatever editor saved the file.
-fn pem_blocks(bytes: &[u8], label: &'static str) -> Result<Vec<pem::Pem>, Error> {
+fn pem_blocks(bytes: &[u8], label: &'static str) -> Result<Vec<pem::Pem>, PkiError> {
     let (text, ..) = encoding_rs::UTF_8.decode(bytes);
-    let mut blocks = pem::parse_many(&*text).map_err(|_| Error::MalformedPem)?;
+    let mut blocks = pem::parse_many(&*text).map_err(|_| PkiError::MalformedPem)?;
     blocks.retain(|block| block.tag().ends_with(label));
     if blocks.is_empty() {
-        return Err(Error::NoPemBlock(label));
+        return Err(PkiError::NoPemBlock(label));
     }
     Ok(blocks)
 }

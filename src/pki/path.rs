@@ -7,7 +7,7 @@ use std::{cmp::Reverse, collections::VecDeque, time::Duration};
 
 use jiff::Timestamp;
 
-use super::{Cert, Finding, Flaw, MAX_INTERMEDIATES, PrivateKey, flaw::flaws};
+use super::{Cert, Flaw, FlawedCert, MAX_INTERMEDIATES, PrivateKey, flaw::flaws};
 
 /// A path that lasts this long cuts no certificate short, so something else may decide for it.
 const LONG_ENOUGH: Duration = Duration::from_hours(180 * 24);
@@ -26,8 +26,8 @@ pub struct InUse {
 pub struct Path {
     /// These go from the certificate for the key up to the root, which may be one and the same.
     pub certs: Vec<Cert>,
-    pub refusal: Option<Finding>,
-    pub warnings: Vec<Finding>,
+    pub refusal: Option<FlawedCert>,
+    pub warnings: Vec<FlawedCert>,
     is_complete: bool,
 }
 

@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 use time::OffsetDateTime;
 
 use super::{
-    Attribute, BadCa, Cert, CertificateSpec, Error, KeyType, MAX_COMMON_NAME, Name, NameConstraints, PodRef,
-    PrivateKey, PublicKey, Subject, Usage, cert::BACKDATE, leaf_signer::LeafSigner, verify_chain,
+    Attribute, BadCa, Cert, CertificateSpec, KeyType, MAX_COMMON_NAME, Name, NameConstraints, PkiError,
+    PodRef, PrivateKey, PublicKey, Subject, Usage, cert::BACKDATE, leaf_signer::LeafSigner, verify_chain,
 };
 
 /// A key with a chain that leads to the first of `roots`.
@@ -34,7 +34,7 @@ pub struct CaKeyPair {
 
 impl SigningCa {
     /// Checks only that the parts belong together, so that whatever a release has stored still opens.
-    pub fn new(key: PrivateKey, chain: Vec<Cert>, mut roots: Vec<Cert>) -> Result<Self, Error> {
+    pub fn new(key: PrivateKey, chain: Vec<Cert>, mut roots: Vec<Cert>) -> Result<Self, PkiError> {
         let (Some(issuing), Some(top)) = (chain.first(), chain.last()) else {
             return Err(BadCa::Empty.into());
         };
@@ -53,7 +53,7 @@ impl SigningCa {
 
     /// Signs a trial certificate for `authority`, the name by which pods reach us, and verifies it as both
     /// ends of a connection will.
-    pub fn self_test(&self, authority: &Name, now: Timestamp) -> Result<(), Error> {
+    pub fn self_test(&self, authority: &Name, now: Timestamp) -> Result<(), PkiError> {
         self.constraints.check(authority).map_err(|why| BadCa::ExcludesAuthority(why.into()))?;
         let subject = Subject { common_name: authority.to_string(), sans: vec![authority.clone()] };
         let spec = CertificateSpec::new(subject, BACKDATE);
@@ -72,7 +72,12 @@ impl SigningCa {
     }
 
     /// Returns the leaf followed by its intermediates. The leaf never outlives them.
-    pub fn sign(&self, key: &PublicKey, spec: &CertificateSpec, now: Timestamp) -> Result<Vec<Cert>, Error> {
+    pub fn sign(
+        &self,
+        key: &PublicKey,
+        spec: &CertificateSpec,
+        now: Timestamp,
+    ) -> Result<Vec<Cert>, PkiError> {
         use ExtendedKeyUsagePurpose::{ClientAuth, ServerAuth};
 
         if self.not_after() <= now {
@@ -109,7 +114,7 @@ impl CaKeyPair {
         parent: Option<&Self>,
         lifetime: Duration,
         now: Timestamp,
-    ) -> Result<Self, Error> {
+    ) -> Result<Self, PkiError> {
         Self::certify(PrivateKey::generate(KeyType::EcP256)?, title, parent, lifetime, now)
     }
 
@@ -119,7 +124,7 @@ impl CaKeyPair {
         parent: Option<&Self>,
         lifetime: Duration,
         now: Timestamp,
-    ) -> Result<Self, Error> {
+    ) -> Result<Self, PkiError> {
         // Overlapping CAs get different subjects, as some clients pick an issuer by name alone.
         let name = format!("{title} {}", hex::encode(random::<4>()?));
         let mut params =
@@ -141,10 +146,10 @@ fn params(
     now: Timestamp,
     lifetime: Duration,
     limit: Timestamp,
-) -> Result<CertificateParams, Error> {
+) -> Result<CertificateParams, PkiError> {
     let time = |time: Option<Timestamp>| {
         time.and_then(|time| OffsetDateTime::from_unix_timestamp(time.as_second()).ok())
-            .ok_or(Error::ValidityOutOfRange)
+            .ok_or(PkiError::ValidityOutOfRange)
     };
     let mut serial = random::<16>()?;
     // This makes the serial number positive, and always of the same length.
@@ -162,9 +167,9 @@ fn params(
     Ok(params)
 }
 
-fn random<const N: usize>() -> Result<[u8; N], Error> {
+fn random<const N: usize>() -> Result<[u8; N], PkiError> {
     let mut bytes = [0; N];
-    aws_lc_rs::rand::fill(&mut bytes).map_err(|_| Error::NoRandomness)?;
+    aws_lc_rs::rand::fill(&mut bytes).map_err(|_| PkiError::NoRandomness)?;
     Ok(bytes)
 }
 
@@ -180,7 +185,7 @@ mod tests {
         lifetime: Duration,
         pod: Option<&PodRef>,
         now: Timestamp,
-    ) -> Result<Vec<Cert>, Error> {
+    ) -> Result<Vec<Cert>, PkiError> {
         let key = PrivateKey::generate(KeyType::EcP256)?.public()?;
         let subject = Subject { common_name: "db".into(), sans: vec!["db".parse()?] };
         signer.sign(

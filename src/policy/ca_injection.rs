@@ -19,15 +19,15 @@ const FORMER: &str = "# Gatehouse keeps the former CA while its certificate may 
 /// The few fields that injection reads from any of those kinds. The rest is skipped: a CRD's schema can be megabytes.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
-pub struct Target {
-    metadata: Metadata,
-    webhooks: Vec<Webhook>,
-    spec: Spec,
+pub struct InjectionTarget {
+    metadata: TargetMetadata,
+    webhooks: Vec<TargetWebhook>,
+    spec: TargetSpec,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Metadata {
+struct TargetMetadata {
     name: String,
     resource_version: String,
     managed_fields: Vec<Writer>,
@@ -41,7 +41,7 @@ struct Writer {
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Webhook {
+struct TargetWebhook {
     client_config: Option<Field>,
 }
 
@@ -63,7 +63,7 @@ struct ServiceName {
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
-struct Spec {
+struct TargetSpec {
     conversion: Conversion,
     #[serde(flatten)]
     field: Field,
@@ -74,7 +74,7 @@ struct Spec {
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 struct Conversion {
-    webhook: Webhook,
+    webhook: TargetWebhook,
 }
 
 /// The CAs that an object's fields had before ours, by server.
@@ -91,7 +91,7 @@ pub struct Server {
 
 /// What an earlier look at an object has found.
 #[derive(Clone, Default)]
-pub struct Memory {
+pub struct InjectionMemory {
     /// Whether we keep its fields, so that whatever else appears there is drift.
     pub is_ours: bool,
     pub former: FormerCas,
@@ -111,7 +111,7 @@ pub enum CannotInject {
     Ours,
 }
 
-impl Target {
+impl InjectionTarget {
     pub fn name(&self) -> &str {
         &self.metadata.name
     }
@@ -133,7 +133,7 @@ impl Target {
     }
 
     /// The CAs to keep beside ours.
-    pub fn former_cas(&self, stored: &Stored, memory: &Memory, now: Timestamp) -> FormerCas {
+    pub fn former_cas(&self, stored: &Stored, memory: &InjectionMemory, now: Timestamp) -> FormerCas {
         let own = stored.ca.roots();
         let is_ours =
             memory.is_ours || self.metadata.managed_fields.iter().any(|it| it.manager == FIELD_MANAGER);

@@ -6,7 +6,7 @@ use kube::Api;
 
 use super::Keeper;
 use crate::{
-    cluster::{self, api::watch, bundle::Bundle, events::Events},
+    cluster::{ClusterError, api::watch, bundle::Bundle, events::Events},
     config::Trust,
     pki::Cert,
 };
@@ -22,7 +22,10 @@ pub struct AdditionalRoots {
 
 impl AdditionalRoots {
     /// It starts from the roots that were published, so that a restart does not remove one whose entry is invalid.
-    pub async fn read(Keeper { client, store, events, .. }: &Keeper, trust: &Trust) -> cluster::Result<Self> {
+    pub async fn read(
+        Keeper { client, store, events, .. }: &Keeper,
+        trust: &Trust,
+    ) -> Result<Self, ClusterError> {
         let maps = Api::namespaced(client.clone(), &store.namespace);
         let mut roots = Self { trust: trust.clone(), maps, events: events.clone(), published: Vec::new() };
         if trust.is_set() {
@@ -42,7 +45,7 @@ impl AdditionalRoots {
             .flatten()
     }
 
-    pub(super) async fn refresh(&mut self) -> cluster::Result<()> {
+    pub(super) async fn refresh(&mut self) -> Result<(), ClusterError> {
         let map = match &self.trust.config_map {
             Some(name) => self.maps.get_opt(name).await?,
             None => None,

@@ -17,7 +17,7 @@ use tracing::{info, warn};
 use crate::{
     ca::{Stored, deadline::Evidence, goal::Goal},
     cluster::{
-        self,
+        ClusterError,
         api::index::Key,
         pods,
         survey::{Consumer, Survey},
@@ -43,9 +43,9 @@ type Goals = [Option<Goal>; 2];
 
 /// What the last survey has found.
 #[derive(Default)]
-pub(super) struct Surveyed(RefCell<[Option<Finding>; 2]>);
+pub(super) struct Surveyed(RefCell<[Option<GoalState>; 2]>);
 
-struct Finding {
+struct GoalState {
     goal: Goal,
     awaited_since: Instant,
     is_met: bool,
@@ -72,7 +72,7 @@ impl Surveyed {
         loop {
             let goals = current();
             for (finding, goal) in self.0.borrow_mut().iter_mut().zip(goals.clone()) {
-                let new = |goal| Finding { goal, awaited_since: Instant::now(), is_met: false };
+                let new = |goal| GoalState { goal, awaited_since: Instant::now(), is_met: false };
                 *finding = finding.take().filter(|it| Some(&it.goal) == goal.as_ref()).or(goal.map(new));
             }
             // The issuer's channel wakes nobody for a note or a deadline.
@@ -107,7 +107,12 @@ impl Surveyed {
     }
 
     /// Returns the pods to ask for a renewal. Namespaces take turns, so that a large one does not use up the others' time.
-    async fn survey(&self, goals: &Goals, survey: &Survey, issuer: &Issuer) -> cluster::Result<Vec<Key>> {
+    async fn survey(
+        &self,
+        goals: &Goals,
+        survey: &Survey,
+        issuer: &Issuer,
+    ) -> Result<Vec<Key>, ClusterError> {
         let (bundle, now) = (Trusted::new(issuer.roots.published()).checksum(), Timestamp::now());
         let (mut is_met, mut to_ask, mut turns) = ([true; 2], Vec::new(), HashMap::new());
         let visit = |consumer: Consumer| {

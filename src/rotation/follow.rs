@@ -10,7 +10,7 @@ use crate::{
     ca::{CaSigner, Stored},
     cluster::{Retry, Retryable, api::watch},
     issuer::{Issuer, step_ca::StepCa},
-    pki,
+    pki::PkiError,
     telemetry::metrics,
 };
 
@@ -19,7 +19,7 @@ const CHECK_INTERVAL: Duration = Duration::from_secs(30);
 const RETRY_INTERVAL: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
-struct Connection {
+struct StepCaConnection {
     step_ca: Option<StepCa>,
     failure: Option<String>,
 }
@@ -30,7 +30,7 @@ impl Keeper {
     pub fn first_issuer(
         stored: Stored,
         additional: &AdditionalRoots,
-    ) -> Result<Sender<Arc<Issuer>>, pki::Error> {
+    ) -> Result<Sender<Arc<Issuer>>, PkiError> {
         let step_ca = if let CaSigner::StepCa(access) = &stored.ca.signer {
             StepCa::new(access, None).ok()
         } else {
@@ -43,7 +43,7 @@ impl Keeper {
     pub async fn follow(&self, live: Sender<Arc<Issuer>>, mut additional: AdditionalRoots) -> Infallible {
         let edits = watch::changes(self.store.api.clone(), &self.store.name);
         let mut changes = pin!(stream::select(edits, additional.changes()).ready_chunks(16));
-        let (mut connection, mut pause, mut is_stale) = (Connection::default(), Duration::ZERO, false);
+        let (mut connection, mut pause, mut is_stale) = (StepCaConnection::default(), Duration::ZERO, false);
         loop {
             self.report_expiry(&live.borrow());
             is_stale |= tokio::time::timeout(pause, changes.next()).await.is_ok();
@@ -115,7 +115,7 @@ impl Keeper {
     }
 
     /// Returns whether there is a new key, or a new failure that the issuer has to tell its callers.
-    async fn connect(&self, signer: &CaSigner, connection: &mut Connection) -> bool {
+    async fn connect(&self, signer: &CaSigner, connection: &mut StepCaConnection) -> bool {
         let before = std::mem::take(connection);
         let CaSigner::StepCa(access) = signer else { return false };
         connection.step_ca = before.step_ca;

@@ -12,15 +12,15 @@ use jiff::Timestamp;
 use super::{Keeper, evidence::Surveyed};
 use crate::{
     ca::{
-        self, Ca, CaSigner, Change, Facts, Next, Offer, Stored,
+        self, Ca, CaChange, CaFacts, CaSigner, NextSigner, Offer, Stored,
         deadline::Evidence,
         holdup::{Holdup, LastingSecret},
         notes::Note,
-        rotation::{self, Schedule, Step},
+        rotation::{self, RotationStep, Schedule},
     },
-    cluster::{self, Retry, Retryable, api::backoff::Backoff, survey::Survey},
+    cluster::{ClusterError, Retry, Retryable, api::backoff::Backoff, survey::Survey},
     config::duration,
-    issuer::{Issuer, LiveIssuer, store::Result},
+    issuer::{Issuer, LiveIssuer, store::StoreError},
     telemetry::metrics::Counts,
     text::message,
 };
@@ -33,9 +33,9 @@ const PROGRESS_CHECK: Duration = Duration::from_secs(4);
 /// Everyone who must trust the CA.
 pub trait Audience {
     /// Returns the objects that don't have its roots yet, and must.
-    async fn awaited(&self, ca: &Ca) -> cluster::Result<Vec<Holdup>>;
+    async fn awaited(&self, ca: &Ca) -> Result<Vec<Holdup>, ClusterError>;
 
-    async fn lasting_secret(&self, ca: &Ca) -> cluster::Result<Option<LastingSecret>>;
+    async fn lasting_secret(&self, ca: &Ca) -> Result<Option<LastingSecret>, ClusterError>;
 
     /// Returns `None` if no pod or Secret has a certificate from this CA.
     fn survey(&self) -> Option<&Survey>;
@@ -120,13 +120,13 @@ impl Keeper {
         offer: &RefCell<Offer>,
         [evidence, moved]: [Evidence; 2],
         findings: &mut Findings,
-    ) -> Result<Duration> {
+    ) -> Result<Duration, StoreError> {
         let (seen, offer) = (&issuer.stored, offer.borrow().clone());
-        let decide = |facts: &Facts<'_>| ca::decide(&self.schedule, seen, facts, Timestamp::now());
+        let decide = |facts: &CaFacts<'_>| ca::decide(&self.schedule, seen, facts, Timestamp::now());
         let is_wanted = self.schedule.is_serving || seen.wanted.as_ref() == Some(&self.schedule.wanted);
         let is_current = !is_wanted && self.is_current().await?;
         let authority = &self.authority.host;
-        let mut facts = Facts {
+        let mut facts = CaFacts {
             authority,
             is_current,
             offer,
@@ -154,7 +154,7 @@ impl Keeper {
         }
         let Some(change) = change else {
             let calls =
-                |next: &Next| next.switch_at.is_none() || matches!(seen.ca.signer, CaSigner::StepCa(_));
+                |next: &NextSigner| next.switch_at.is_none() || matches!(seen.ca.signer, CaSigner::StepCa(_));
             return Ok(if !is_wanted || seen.ca.next.as_ref().is_some_and(calls) {
                 PROGRESS_CHECK
             } else {
@@ -173,11 +173,11 @@ impl Keeper {
         issuer: &Issuer,
         audience: &impl Audience,
         findings: &mut Findings,
-        facts: &mut Facts<'_>,
-    ) -> Result<()> {
+        facts: &mut CaFacts<'_>,
+    ) -> Result<(), StoreError> {
         let (since, ca) = (std::mem::take(findings).unable_since, &issuer.stored.ca);
         match &ca.next {
-            Some(Next { switch_at: None, .. }) => {
+            Some(NextSigner { switch_at: None, .. }) => {
                 findings.awaited = audience.awaited(ca).await?;
                 facts.is_published = findings.awaited.is_empty();
             }
@@ -200,7 +200,11 @@ impl Keeper {
     }
 
     /// If the Secret has moved on from `seen`, nothing is written, and a later tick decides again.
-    async fn write(&self, seen: &Stored, Change { stored: after, step }: &Change) -> Result<bool> {
+    async fn write(
+        &self,
+        seen: &Stored,
+        CaChange { stored: after, step }: &CaChange,
+    ) -> Result<bool, StoreError> {
         let replace = |stored: &mut Stored| {
             if stored == seen {
                 stored.clone_from(after);
@@ -214,10 +218,12 @@ impl Keeper {
         Ok(is_written)
     }
 
-    async fn report_stragglers(&self, step: Option<Step>) {
+    async fn report_stragglers(&self, step: Option<RotationStep>) {
         let what = match step {
-            Some(Step::Switch) => "the new root signs, though not every pod and Secret was seen to have it",
-            Some(Step::Retire) => {
+            Some(RotationStep::Switch) => {
+                "the new root signs, though not every pod and Secret was seen to have it"
+            }
+            Some(RotationStep::Retire) => {
                 "the old root has retired, though not every pod and Secret was seen to leave it"
             }
             _ => return,

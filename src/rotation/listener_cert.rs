@@ -9,8 +9,8 @@ use tracing::{debug, warn};
 use crate::{
     cluster::api::backoff::Backoff,
     https::tls::ServerTls,
-    issuer::{self, Issuer, LiveIssuer, SubjectKey},
-    pki::{self, Cert, CertificateSpec, Csr, KeyType, PrivateKey, Subject, Usage},
+    issuer::{Issuer, IssuerError, LiveIssuer, SubjectKey},
+    pki::{Cert, CertificateSpec, Csr, KeyType, PkiError, PrivateKey, Subject, Usage},
 };
 
 /// Timers stop while a machine is suspended, so the wall clock is checked at least this often.
@@ -24,11 +24,11 @@ pub struct ListenerRenewer {
 }
 
 #[derive(Debug, thiserror::Error)]
-enum Error {
+enum ListenerCertError {
     #[error(transparent)]
-    Key(#[from] pki::Error),
+    Key(#[from] PkiError),
     #[error(transparent)]
-    Issuer(#[from] issuer::Error),
+    Issuer(#[from] IssuerError),
     #[error(transparent)]
     Tls(#[from] rustls::Error),
 }
@@ -62,7 +62,7 @@ impl ListenerRenewer {
         }
     }
 
-    async fn renew(&self, issuer: &Issuer, subject: &Subject) -> Result<Cert, Error> {
+    async fn renew(&self, issuer: &Issuer, subject: &Subject) -> Result<Cert, ListenerCertError> {
         let key = PrivateKey::generate(KeyType::EcP256)?;
         // One name outside the CA's constraints would spoil the whole certificate.
         let (mut subject, constraints) = (subject.clone(), issuer.constraints());

@@ -27,9 +27,9 @@ pub use leader::Audience;
 use crate::{
     ca::{
         Stored, recovery,
-        rotation::{self, Schedule, Step},
+        rotation::{self, RotationStep, Schedule},
     },
-    cluster::{self, api::backoff::Backoff, deployment, events::Events},
+    cluster::{ClusterError, api::backoff::Backoff, deployment, events::Events},
     config::{BaseUrl, IssuerConfig},
     issuer::store::CaStore,
 };
@@ -51,7 +51,7 @@ pub struct Keeper {
 
 impl Keeper {
     /// Whether this replica's config is the admin's latest. Outside a Deployment, it has to assume so.
-    async fn is_current(&self) -> cluster::Result<bool> {
+    async fn is_current(&self) -> Result<bool, ClusterError> {
         let rollout =
             deployment::rollout(&self.client, &self.store.namespace, self.pod_name.as_deref()).await;
         match rollout {
@@ -67,15 +67,19 @@ impl Keeper {
         }
     }
 
-    async fn announce(&self, step: Step, before: &Stored, after: &Stored) {
+    async fn announce(&self, step: RotationStep, before: &Stored, after: &Stored) {
         let (signer, stage) = (&after.ca.signer, rotation::describe(after));
         let what = match step {
-            Step::SetAside => return self.report_set_aside(before, after, recovery::ON_REQUEST).await,
-            Step::RenewIntermediate => "the intermediate is renewed".into(),
-            Step::Retire => "the old root has retired".into(),
-            Step::Cancel => format!("the change to {} is called off, and {signer} signs", before.ca.newest()),
-            Step::Propose => format!("{signer} signs, and {stage}"),
-            Step::Begin | Step::Schedule | Step::Switch => stage,
+            RotationStep::SetAside => {
+                return self.report_set_aside(before, after, recovery::ON_REQUEST).await;
+            }
+            RotationStep::RenewIntermediate => "the intermediate is renewed".into(),
+            RotationStep::Retire => "the old root has retired".into(),
+            RotationStep::Cancel => {
+                format!("the change to {} is called off, and {signer} signs", before.ca.newest())
+            }
+            RotationStep::Propose => format!("{signer} signs, and {stage}"),
+            RotationStep::Begin | RotationStep::Schedule | RotationStep::Switch => stage,
         };
         self.events.normal("CARotation", &format!("{}: {what}", self.store)).await;
     }

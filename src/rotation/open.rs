@@ -8,16 +8,16 @@ use tracing::info;
 use super::Keeper;
 use crate::{
     ca::{
-        Ca, CaSigner, HeldKey, Source, Stored,
-        recovery::{self, Configured, Verdict},
-        rotation::Step,
+        Ca, CaSigner, HeldKey, SignerSource, Stored,
+        recovery::{self, Configured, RecoveryVerdict},
+        rotation::RotationStep,
     },
     cluster::bundle::{self, Bundle},
     config::IssuerConfig,
     https::{client::Client, step::StepClient},
     issuer::{
         step_ca::{self, StepCa},
-        store::{CaStore, Error, Result},
+        store::{CaStore, StoreError},
     },
     pki::Cert,
 };
@@ -27,7 +27,7 @@ const ANSWER_DEADLINE: Duration = Duration::from_secs(3);
 
 impl Keeper {
     /// On a conflict another replica was first, and the next attempt reads what it wrote.
-    pub async fn open(&self) -> Result<Stored> {
+    pub async fn open(&self) -> Result<Stored, StoreError> {
         let Self { store, schedule, events, .. } = self;
         let secret = store.get().await?;
         let found = match secret.as_ref().map(|secret| store.decode(secret)).transpose() {
@@ -37,7 +37,7 @@ impl Keeper {
         let configured = match self.read_signer(found.as_ref().map(|it| &it.ca)).await {
             // The leader reports it.
             Err(error)
-                if !matches!(error, Error::Api(_))
+                if !matches!(error, StoreError::Api(_))
                     && found.as_ref().is_some_and(recovery::can_start_without_source) =>
             {
                 None
@@ -53,7 +53,7 @@ impl Keeper {
             Some(signer) => Some(self.examine(&before, signer).await?),
             None => None,
         };
-        let verdict = configured.as_ref().map_or(Verdict::Keep, |it| it.verdict);
+        let verdict = configured.as_ref().map_or(RecoveryVerdict::Keep, |it| it.verdict);
         let after = recovery::start(schedule, before.clone(), configured, is_current, Timestamp::now());
         if found.as_ref() != Some(&after) {
             store.write(secret.clone(), &after).await?;
@@ -63,10 +63,12 @@ impl Keeper {
             (_, None, _) => {
                 events.warning("CARestored", &format!("{store} was damaged, and holds a new CA")).await;
             }
-            (.., Verdict::SetAside(why)) => self.report_set_aside(&before, &after, why).await,
-            (.., Verdict::InDoubt) => events.warning("CAInDoubt", &store.explain_doubt(&after.ca)).await,
+            (.., RecoveryVerdict::SetAside(why)) => self.report_set_aside(&before, &after, why).await,
+            (.., RecoveryVerdict::InDoubt) => {
+                events.warning("CAInDoubt", &store.explain_doubt(&after.ca)).await;
+            }
             _ if before.ca.next.is_some() && after.ca.next.is_none() => {
-                self.announce(Step::Cancel, &before, &after).await;
+                self.announce(RotationStep::Cancel, &before, &after).await;
             }
             _ => {}
         }
@@ -74,7 +76,7 @@ impl Keeper {
     }
 
     /// Reads the signer from a Secret or from files. `None` for a source whose signer is not read that way.
-    async fn read_signer(&self, ca: Option<&Ca>) -> Result<Option<CaSigner>> {
+    async fn read_signer(&self, ca: Option<&Ca>) -> Result<Option<CaSigner>, StoreError> {
         Ok(match &self.config {
             IssuerConfig::BuiltIn | IssuerConfig::Vault(_) | IssuerConfig::Imported => None,
             IssuerConfig::Supplied { secret_name } => {
@@ -86,10 +88,11 @@ impl Keeper {
         })
     }
 
-    async fn read_supplied(&self, store: &CaStore, ca: Option<&Ca>) -> Result<HeldKey> {
+    async fn read_supplied(&self, store: &CaStore, ca: Option<&Ca>) -> Result<HeldKey, StoreError> {
         let (material, mut in_use) = (store.load_supplied(ca).await?, ca.map(Ca::in_use).unwrap_or_default());
         let held = self.assemble(store, &material, &in_use);
-        let is_stored = ca.is_some_and(|ca| ca.newest().source().is_some_and(|it| it != Source::BuiltIn));
+        let is_stored =
+            ca.is_some_and(|ca| ca.newest().source().is_some_and(|it| it != SignerSource::BuiltIn));
         if is_stored || held.as_ref().is_ok_and(|held| held.warnings.is_empty()) {
             return held;
         }
@@ -102,22 +105,22 @@ impl Keeper {
         self.assemble(store, &material, &in_use)
     }
 
-    async fn create(&self) -> Result<Stored> {
+    async fn create(&self) -> Result<Stored, StoreError> {
         let Self { client, store, schedule, .. } = self;
         // A new root would break every pod, when there may be a backup of the old one.
         if schedule.is_built_in()
             && !schedule.is_serving
             && let Some(namespace) = bundle::any_holder(client, &store.namespace).await?
         {
-            return Err(Error::Lost { secret: store.to_string(), namespace });
+            return Err(StoreError::Lost { secret: store.to_string(), namespace });
         }
         Ok(recovery::create(schedule, self.published().await?, Timestamp::now())?)
     }
 
-    async fn examine(&self, stored: &Stored, signer: CaSigner) -> Result<Configured> {
+    async fn examine(&self, stored: &Stored, signer: CaSigner) -> Result<Configured, StoreError> {
         let published = self.published().await?;
         let mut verdict = recovery::judge(stored, &signer, &published, None);
-        if verdict == Verdict::InDoubt {
+        if verdict == RecoveryVerdict::InDoubt {
             let served = self.served(&[&stored.ca.roots(), signer.roots()].concat()).await;
             verdict = recovery::judge(stored, &signer, &published, served.as_deref());
         }
@@ -132,7 +135,7 @@ impl Keeper {
     }
 
     /// The issuer's roots, as this installation last published them.
-    async fn published(&self) -> Result<Vec<Cert>> {
+    async fn published(&self) -> Result<Vec<Cert>, StoreError> {
         Ok(Bundle::read(&self.client, &self.store.namespace).await?.unwrap_or_default().own_roots())
     }
 

@@ -15,7 +15,7 @@ use crate::{
     issuer::{
         LiveIssuer,
         step_ca::{self, StepCa},
-        store::{CaStore, Error, Result},
+        store::{CaStore, StoreError},
     },
     pki::path::InUse,
     text::message,
@@ -59,12 +59,12 @@ impl Keeper {
                 store.load_supplied(Some(&ca)).await.and_then(|it| self.assemble(store, &it, &ca.in_use()));
             offer.replace(match held {
                 Ok(held) => Offer::Signer(CaSigner::Key(held)),
-                Err(Error::Api(error)) => {
+                Err(StoreError::Api(error)) => {
                     warn!("can't read {store}: {error}");
                     sleep(FILE_CHECK).await;
                     continue;
                 }
-                Err(Error::NotSupplied { .. }) => {
+                Err(StoreError::NotSupplied { .. }) => {
                     self.failed(
                         "CAMissing",
                         &format!("{store} does not exist. The last valid CA stays in use"),
@@ -98,7 +98,12 @@ impl Keeper {
         Offer::Signer(signer)
     }
 
-    pub(super) fn assemble(&self, store: &CaStore, material: &Material, in_use: &InUse) -> Result<HeldKey> {
+    pub(super) fn assemble(
+        &self,
+        store: &CaStore,
+        material: &Material,
+        in_use: &InUse,
+    ) -> Result<HeldKey, StoreError> {
         material.assemble(in_use, &self.authority.host, Timestamp::now()).map_err(|why| store.unusable(why))
     }
 

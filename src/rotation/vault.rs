@@ -18,7 +18,7 @@ use crate::{
     config::{VaultConfig, duration},
     issuer::{
         LiveIssuer,
-        vault::{self, Vault, VaultIssuer},
+        vault::{Vault, VaultError, VaultIssuer},
     },
     pki::{BACKDATE, Cert},
     telemetry::metrics::{self, Counts},
@@ -132,7 +132,7 @@ impl Keeper {
         config: &VaultConfig,
         stored: &Stored,
         known: &mut Known,
-    ) -> Result<Option<Cert>, vault::Error> {
+    ) -> Result<Option<Cert>, VaultError> {
         let vault = Vault::new(config, &self.client, &self.store.namespace).await?;
         let Some(newest) = self.own_keys(stored).last() else {
             known.issuer = Some(vault.issuer().await?);
@@ -172,7 +172,7 @@ impl Keeper {
             let vault = Vault::new(config, &self.client, &self.store.namespace).await?;
             known.issuer = vault.issuer().await.ok().or(known.issuer.take());
             let material = vault.new_intermediate(known.issuer.as_ref()).await?;
-            Ok::<_, vault::Error>(material.assemble(
+            Ok::<_, VaultError>(material.assemble(
                 &stored.ca.in_use(),
                 &self.authority.host,
                 Timestamp::now(),

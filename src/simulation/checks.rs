@@ -3,11 +3,11 @@
 use std::rc::Rc;
 
 use super::{
-    MINUTE, Outcome,
+    CheckResult, MINUTE,
     world::{Outside, World},
 };
 use crate::{
-    ca::{CaSigner, Source, Stored, notes::Note},
+    ca::{CaSigner, SignerSource, Stored, notes::Note},
     pki::{Cert, PrivateKey},
     workload::{
         record::{CertificateRecord, Issued},
@@ -15,13 +15,13 @@ use crate::{
     },
 };
 
-fn ensure(holds: bool, broken: &'static str) -> Outcome {
+fn ensure(holds: bool, broken: &'static str) -> CheckResult {
     holds.then_some(()).ok_or(broken)
 }
 
 impl World {
     /// Something can sign, unless the source that the admin gave has failed.
-    pub fn check_signing(&mut self) -> Outcome {
+    pub fn check_signing(&mut self) -> CheckResult {
         let (signer, now) = (&self.stored.ca.signer, self.now);
         self.unable_since = self.signs_until(signer).is_none().then(|| self.unable_since.unwrap_or(now));
         let Some(since) = self.unable_since else { return Ok(()) };
@@ -34,13 +34,13 @@ impl World {
     }
 
     /// A change that has a deadline is over by then, or a few minutes after whatever held it up.
-    pub fn check_deadline(&self) -> Outcome {
+    pub fn check_deadline(&self) -> CheckResult {
         let Some(deadline) = self.stored.deadline.filter(|_| self.stored.ca.is_changing()) else {
             return Ok(());
         };
         // Another source can take any time to give a signer that works.
         let is_built_in =
-            self.stored.ca.next.is_none() || self.stored.ca.newest().source() == Some(Source::BuiltIn);
+            self.stored.ca.next.is_none() || self.stored.ca.newest().source() == Some(SignerSource::BuiltIn);
         let is_late = self.now > deadline.at.max(self.disturbed_at.max(self.changed_at) + 7 * MINUTE);
         ensure(!(is_built_in && is_late), "a rotation outlasted its deadline")
     }
@@ -54,14 +54,14 @@ impl World {
                 && signer.source() == leading
                 && signer.roots().contains(&it.root.cert)
         };
-        let can_renew = matches!(leading, Some(Source::Vault(_) | Source::Supplied(_)))
+        let can_renew = matches!(leading, Some(SignerSource::Vault(_) | SignerSource::Supplied(_)))
             && self.sources.iter().any(renews);
         if leading.is_none() || !(self.is_rolled_out() || can_renew) || now <= self.bundles_fail_until {
             self.disturbed_at = now;
         }
     }
 
-    pub fn check_failed_start(&self) -> Outcome {
+    pub fn check_failed_start(&self) -> CheckResult {
         ensure(
             self.signs_until(&self.stored.ca.signer).is_none(),
             "a replica did not start, though the stored CA can sign",
@@ -69,7 +69,7 @@ impl World {
     }
 
     /// Every live certificate verifies under every consumer's roots, unless it was cut off and `status` says so.
-    pub fn check_trust(&self) -> Outcome {
+    pub fn check_trust(&self) -> CheckResult {
         let consumers = &self.consumers;
         for certificate in &consumers.certificates {
             let (root, is_published) = (&certificate.what, consumers.published.contains(&certificate.what));
@@ -105,7 +105,7 @@ impl World {
     }
 
     /// Checks a write by the operator, before it is made.
-    pub fn check_write(&mut self, after: &Stored) -> Outcome {
+    pub fn check_write(&mut self, after: &Stored) -> CheckResult {
         let before = self.stored.clone();
         let (old, new) = (&before.ca, &after.ca);
         if self.rng.u8(..32) == 0 {
@@ -127,7 +127,7 @@ impl World {
         ensure(!is_undone, "an old replica undid a change of issuer")?;
         let takes_over = new.signer.source() != old.signer.source();
         ensure(!takes_over || is_wanted(&new.signer), "an abandoned issuer took over")?;
-        if new.newest().source() == Some(Source::BuiltIn) && is_wanted(new.newest()) {
+        if new.newest().source() == Some(SignerSource::BuiltIn) && is_wanted(new.newest()) {
             self.supplied_roots
                 .extend(new.newest().roots().iter().filter(|root| !old.roots().contains(root)).cloned());
         }
@@ -155,7 +155,7 @@ impl World {
         }
     }
 
-    fn check_switch(&mut self, old: &CaSigner, new: &CaSigner) -> Outcome {
+    fn check_switch(&mut self, old: &CaSigner, new: &CaSigner) -> CheckResult {
         // The first root after `ca init` ends the trust in all that went before.
         if old.roots().is_empty() {
             self.cut_off();
@@ -172,7 +172,8 @@ impl World {
         let bearable = self.replicas.iter().map(|it| it.values.pod_lifetime / 5).fold(10 * MINUTE, Ord::min);
         let is_gone =
             !self.is_down_for_now(old) || self.unable_since.is_some_and(|since| self.now >= since + bearable);
-        let is_expiring = is_past(old, 0.9) || new.source() == Some(Source::BuiltIn) && is_past(new, 0.6);
+        let is_expiring =
+            is_past(old, 0.9) || new.source() == Some(SignerSource::BuiltIn) && is_past(new, 0.6);
         if std::mem::take(&mut self.has_deadline) || is_expiring || old_end.is_none() && is_gone {
             self.hurried_roots.extend_from_slice(new.roots());
         } else if old_end.is_none() {

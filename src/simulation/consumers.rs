@@ -12,17 +12,17 @@ use crate::pki::Cert;
 /// The longest that the kubelet takes to bring a changed bundle to a pod.
 pub const KUBELET_DELAY: Duration = Duration::from_secs(90);
 
-pub type Roots = Rc<Vec<Cert>>;
+pub type SharedRoots = Rc<Vec<Cert>>;
 
 #[derive(Default)]
-pub struct Consumers {
+pub struct SimulatedConsumers {
     /// What `caBundle` fields hold, and Secrets whose apps reload them.
-    pub published: Roots,
+    pub published: SharedRoots,
     /// What pods with a renewer hold, and those whose key the kubelet has.
-    pub delivered: Roots,
-    pub on_the_way: VecDeque<(Timestamp, Roots)>,
+    pub delivered: SharedRoots,
+    pub on_the_way: VecDeque<(Timestamp, SharedRoots)>,
     /// `bootstrapper-only` pods, and apps that read a Secret once. They keep their roots until their certificate expires.
-    pub read_once: Vec<Held<Roots>>,
+    pub read_once: Vec<Held<SharedRoots>>,
     /// The root of each certificate.
     pub certificates: Vec<Held<Cert>>,
     /// When the certificate expires that is in a Service's Secret now.
@@ -36,7 +36,7 @@ pub struct Held<T> {
     pub is_cut_off: bool,
 }
 
-impl Consumers {
+impl SimulatedConsumers {
     pub fn publish(&mut self, roots: Vec<Cert>, now: Timestamp) {
         if !roots.is_empty() && roots != *self.published {
             self.published = roots.into();
@@ -56,7 +56,7 @@ impl Consumers {
     pub fn start(
         &mut self,
         root: &Cert,
-        roots: &Roots,
+        roots: &SharedRoots,
         until: Timestamp,
         is_cut_off: bool,
         is_restarted: bool,

@@ -9,9 +9,9 @@ use super::{
 };
 use crate::{
     ca::{
-        CaSigner, Source, Stored,
+        CaSigner, SignerSource, Stored,
         notes::Note,
-        orders::{self, Refusal},
+        orders::{self, OrderRefusal},
         recovery,
     },
     pki::Cert,
@@ -102,7 +102,7 @@ impl World {
             }
             SetAside
                 if self.stored.ca.next.is_some()
-                    && self.stored.ca.newest().source() != Some(Source::BuiltIn) =>
+                    && self.stored.ca.newest().source() != Some(SignerSource::BuiltIn) =>
             {
                 let root = self.stored.ca.roots().first().map(Cert::fingerprint);
                 self.edit(|stored| stored.notes.set(Note::SetAside, root.as_deref()));
@@ -125,8 +125,8 @@ impl World {
             Cancel => self.order(|stored| orders::cancel(stored, now)),
             WithdrawIntermediate => self.order(orders::replace_intermediate),
             VaultRevokes => {
-                let signer =
-                    Some(&self.stored.ca.signer).filter(|it| matches!(it.source(), Some(Source::Vault(_))));
+                let signer = Some(&self.stored.ca.signer)
+                    .filter(|it| matches!(it.source(), Some(SignerSource::Vault(_))));
                 self.revoked.extend(signer.and_then(CaSigner::issuing_cert).cloned());
             }
             SetAside | BundlesFail => {}
@@ -157,7 +157,7 @@ impl World {
     }
 
     /// An order that is refused changes nothing.
-    fn order(&mut self, order: impl FnOnce(&mut Stored) -> Result<(), Refusal>) {
+    fn order(&mut self, order: impl FnOnce(&mut Stored) -> Result<(), OrderRefusal>) {
         let mut after = Stored::clone(&self.stored);
         if order(&mut after).is_ok() {
             self.supplied_roots

@@ -24,7 +24,7 @@ const SECOND: Duration = Duration::from_secs(1);
 const MINUTE: Duration = Duration::from_mins(1);
 
 /// The promise that was broken.
-type Outcome = Result<(), &'static str>;
+type CheckResult = Result<(), &'static str>;
 
 /// Draws whole seconds, with every order of magnitude equally likely.
 fn between(rng: &mut Rng, least: Duration, most: Duration) -> Duration {

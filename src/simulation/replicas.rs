@@ -5,11 +5,11 @@ use std::{rc::Rc, time::Duration};
 use jiff::Timestamp;
 
 use super::{
-    MINUTE, Outcome, SECOND, between,
-    world::{Leader, Replica, Values, World},
+    CheckResult, MINUTE, SECOND, between,
+    world::{Leader, SimulatedReplica, Values, World},
 };
 use crate::ca::{
-    self, Facts, Offer, Stored,
+    self, CaFacts, Offer, Stored,
     deadline::Evidence,
     goal::Aim,
     holdup::LastingSecret,
@@ -18,10 +18,10 @@ use crate::ca::{
 };
 
 impl World {
-    pub fn run_replicas(&mut self) -> Outcome {
+    pub fn run_replicas(&mut self) -> CheckResult {
         for index in 0..self.replicas.len() {
             let is_due = |at: &mut Timestamp| *at <= self.now;
-            let Replica { view, catches_up_at, starts_at, .. } = &mut self.replicas[index];
+            let SimulatedReplica { view, catches_up_at, starts_at, .. } = &mut self.replicas[index];
             if catches_up_at.take_if(is_due).is_some() && view.is_some() {
                 *view = Some(self.stored.clone());
             }
@@ -46,8 +46,8 @@ impl World {
     }
 
     /// A running replica is replaced by one with the deployed values. A stopped one starts with the values that it had.
-    fn start(&mut self, index: usize) -> Outcome {
-        let Replica { values, view, .. } = &self.replicas[index];
+    fn start(&mut self, index: usize) -> CheckResult {
+        let SimulatedReplica { values, view, .. } = &self.replicas[index];
         let values = if view.is_some() { &self.deployed } else { values }.clone();
         let configured = match self.read_signer(&values.schedule.wanted.source) {
             Err(()) if !recovery::can_start_without_source(&self.stored) => {
@@ -78,7 +78,7 @@ impl World {
         self.write(stored)?;
         let starts_at = (!is_current).then(|| self.now + between(&mut self.rng, SECOND, 5 * MINUTE));
         self.replicas[index] =
-            Replica { values, view: Some(self.stored.clone()), catches_up_at: None, starts_at };
+            SimulatedReplica { values, view: Some(self.stored.clone()), catches_up_at: None, starts_at };
         Ok(())
     }
 
@@ -88,7 +88,7 @@ impl World {
         Some((replica.values.clone(), replica.view.clone()?))
     }
 
-    fn lead(&mut self) -> Outcome {
+    fn lead(&mut self) -> CheckResult {
         let (Some((values, seen)), now) = (self.leading(), self.now) else { return Ok(()) };
         let mut leader = self.leader.take().unwrap();
         if now >= self.bundles_fail_until {
@@ -107,7 +107,7 @@ impl World {
             .zip(values.secret_lifetime)
             .map(|(until, longest)| until.min(now + longest));
         let evidence = self.survey(&mut leader, &seen);
-        let facts = Facts {
+        let facts = CaFacts {
             authority: &self.authority,
             offer: leader.offer.clone(),
             is_current: Rc::ptr_eq(&values, &self.deployed),
@@ -147,7 +147,7 @@ impl World {
     /// Each replica issues a certificate for a pod, and now and then the leader issues one for a Service's Secret.
     pub fn issue(&mut self) {
         for index in 0..self.replicas.len() {
-            let Replica { values, view: Some(seen), .. } = &self.replicas[index] else { continue };
+            let SimulatedReplica { values, view: Some(seen), .. } = &self.replicas[index] else { continue };
             self.sign(&seen.clone(), values.pod_lifetime, false);
         }
         if let Some((values, seen)) = self.leading().filter(|_| self.rng.u8(..8) == 0)

@@ -4,7 +4,9 @@ use jiff::Timestamp;
 
 use super::world::{Outside, World};
 use crate::{
-    ca::{self, CaSigner, HeldKey, Offer, Source, StepCaAccess, Stored, notes::Note, rotation::Schedule},
+    ca::{
+        self, CaSigner, HeldKey, Offer, SignerSource, StepCaAccess, Stored, notes::Note, rotation::Schedule,
+    },
     pki::{CaKeyPair, Cert, KeyType, PrivateKey},
 };
 
@@ -31,8 +33,8 @@ impl Outside {
 
 impl World {
     /// Returns the source, whose root its admin replaces in good time. `None` for the built-in CA.
-    pub fn outside(&mut self, source: &Source) -> Option<&mut Outside> {
-        if *source == Source::BuiltIn {
+    pub fn outside(&mut self, source: &SignerSource) -> Option<&mut Outside> {
+        if *source == SignerSource::BuiltIn {
             return None;
         }
         if self.sources.iter().all(|it| it.source != *source) {
@@ -56,7 +58,7 @@ impl World {
         root
     }
 
-    pub fn is_down(&self, source: &Source) -> bool {
+    pub fn is_down(&self, source: &SignerSource) -> bool {
         self.sources.iter().any(|it| it.source == *source && self.now < it.fails_until)
     }
 
@@ -75,18 +77,18 @@ impl World {
     }
 
     /// What a replica finds in the user's Secret, or in step-ca's files.
-    pub fn read_signer(&mut self, source: &Source) -> Result<Option<CaSigner>, ()> {
+    pub fn read_signer(&mut self, source: &SignerSource) -> Result<Option<CaSigner>, ()> {
         let (now, is_down, stored) = (self.now, self.is_down(source), self.stored.clone());
         let Some(outside) = self.outside(source) else { return Ok(None) };
         Ok(match source {
-            Source::Supplied(_) if is_down => return Err(()),
-            Source::Supplied(_) => {
+            SignerSource::Supplied(_) if is_down => return Err(()),
+            SignerSource::Supplied(_) => {
                 if !outside.supplied.as_ref().is_some_and(|signer| outside.is_current(signer, &stored, now)) {
                     outside.supplied = Some(CaSigner::Key(outside.certify(None, now)));
                 }
                 outside.supplied.clone()
             }
-            Source::StepCa(url) => Some(CaSigner::StepCa(StepCaAccess {
+            SignerSource::StepCa(url) => Some(CaSigner::StepCa(StepCaAccess {
                 url: url.clone(),
                 roots: vec![outside.root.cert.clone()],
                 provisioner_name: None,
@@ -111,13 +113,17 @@ impl World {
             return Offer::Revoked(cert.clone());
         }
         match (source, self.read_signer(source)) {
-            (Source::Vault(_), _) if !ca::in_care_of(own, seen).is_some_and(is_due) => Offer::NothingNew,
-            (Source::Vault(_), _) if matches!(&last, Offer::Signer(signer) if !is_due(signer)) => last,
-            (Source::Vault(_), _) if self.is_down(source) => failed,
-            (Source::Vault(_), _) => {
+            (SignerSource::Vault(_), _) if !ca::in_care_of(own, seen).is_some_and(is_due) => {
+                Offer::NothingNew
+            }
+            (SignerSource::Vault(_), _) if matches!(&last, Offer::Signer(signer) if !is_due(signer)) => last,
+            (SignerSource::Vault(_), _) if self.is_down(source) => failed,
+            (SignerSource::Vault(_), _) => {
                 Offer::Signer(CaSigner::Key(self.outside(source).unwrap().certify(None, now)))
             }
-            (Source::StepCa(_), Ok(Some(signer))) if signer != seen.ca.signer && self.is_down(source) => {
+            (SignerSource::StepCa(_), Ok(Some(signer)))
+                if signer != seen.ca.signer && self.is_down(source) =>
+            {
                 failed
             }
             (_, Ok(signer)) => signer.map_or(Offer::NothingNew, Offer::Signer),
@@ -128,10 +134,12 @@ impl World {
     /// The admin has the request signed whenever the imported intermediate is missing or getting old.
     pub fn import(&mut self) {
         let (now, stored) = (self.now, self.stored.clone());
-        if self.deployed.schedule.wanted.source != Source::Imported || self.is_down(&Source::Imported) {
+        if self.deployed.schedule.wanted.source != SignerSource::Imported
+            || self.is_down(&SignerSource::Imported)
+        {
             return;
         }
-        let outside = self.outside(&Source::Imported).unwrap();
+        let outside = self.outside(&SignerSource::Imported).unwrap();
         let is_done =
             stored.notes.get(Note::Import).is_some() || outside.is_current(stored.ca.newest(), &stored, now);
         if let Some(key) = stored.ca.request_key.clone().filter(|_| !is_done) {

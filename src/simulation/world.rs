@@ -5,10 +5,10 @@ use std::{fmt, rc::Rc, time::Duration};
 use fastrand::Rng;
 use jiff::Timestamp;
 
-use super::{MINUTE, Outcome, SECOND, between, consumers::Consumers};
+use super::{CheckResult, MINUTE, SECOND, between, consumers::SimulatedConsumers};
 use crate::{
     ca::{
-        Ca, CaSigner, Offer, Source, Stored,
+        Ca, CaSigner, Offer, SignerSource, Stored,
         goal::Goal,
         rotation::{self, Schedule},
     },
@@ -27,7 +27,7 @@ const ISSUERS: [&str; 6] = [
 ];
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Lifetimes {
+pub struct SimulatedLifetimes {
     pod: Duration,
     secret: Option<Duration>,
     root: Duration,
@@ -37,13 +37,13 @@ pub struct Lifetimes {
 /// One revision of the chart's values.
 pub struct Values {
     pub issuer: &'static str,
-    pub lifetimes: Lifetimes,
+    pub lifetimes: SimulatedLifetimes,
     pub schedule: Schedule,
     pub pod_lifetime: Duration,
     pub secret_lifetime: Option<Duration>,
 }
 
-pub struct Replica {
+pub struct SimulatedReplica {
     pub values: Rc<Values>,
     /// This is `None` while it is not running.
     pub view: Option<Rc<Stored>>,
@@ -64,7 +64,7 @@ pub struct Leader {
 
 /// A source outside the operator.
 pub struct Outside {
-    pub source: Source,
+    pub source: SignerSource,
     pub root: CaKeyPair,
     pub intermediate_lifetime: Duration,
     /// Until then it is down, or holds an unusable key, or its admin signs nothing.
@@ -88,9 +88,9 @@ pub struct World {
     pub revoked: Vec<Cert>,
     pub stored: Rc<Stored>,
     pub backup: Rc<Stored>,
-    pub replicas: [Replica; 2],
+    pub replicas: [SimulatedReplica; 2],
     pub leader: Option<Leader>,
-    pub consumers: Consumers,
+    pub consumers: SimulatedConsumers,
     /// The trust bundles can't be written until then.
     pub bundles_fail_until: Timestamp,
     /// The times at which the stored CA could call for a step.
@@ -99,7 +99,7 @@ pub struct World {
     pub changed_at: Timestamp,
 
     /// The source that the operator has been told of last.
-    pub wanted: Option<Source>,
+    pub wanted: Option<SignerSource>,
     pub supplied_roots: Vec<Cert>,
     /// Whether the admin has ended the first wait.
     pub has_deadline: bool,
@@ -112,7 +112,7 @@ pub struct World {
 }
 
 impl Values {
-    pub fn new(issuer: &'static str, lifetimes: Lifetimes) -> Self {
+    pub fn new(issuer: &'static str, lifetimes: SimulatedLifetimes) -> Self {
         let [pod, root, intermediate] =
             [lifetimes.pod, lifetimes.root, lifetimes.intermediate].map(|it| it.as_secs());
         let config = format!(
@@ -129,8 +129,12 @@ impl World {
         let scale = between(&mut rng, 120 * MINUTE, Duration::from_hours(24 * 365));
         let deployed = Rc::new(Values::new(draw_issuer(&mut rng), draw_lifetimes(&mut rng, scale)));
         let stored = Rc::new(Stored::new(Ca::new(CaSigner::Absent { roots: Vec::new() })));
-        let replica =
-            |()| Replica { values: deployed.clone(), view: None, catches_up_at: None, starts_at: None };
+        let replica = |()| SimulatedReplica {
+            values: deployed.clone(),
+            view: None,
+            catches_up_at: None,
+            starts_at: None,
+        };
         Self {
             rng,
             now: START,
@@ -145,7 +149,7 @@ impl World {
             backup: stored.clone(),
             stored,
             leader: None,
-            consumers: Consumers::default(),
+            consumers: SimulatedConsumers::default(),
             bundles_fail_until: START,
             milestones: Vec::new(),
             changed_at: START,
@@ -159,7 +163,7 @@ impl World {
         }
     }
 
-    pub fn run(&mut self) -> Outcome {
+    pub fn run(&mut self) -> CheckResult {
         self.note(format_args!("installs {} {:?}", self.deployed.issuer, self.deployed.lifetimes));
         self.init();
         self.backup = self.stored.clone();
@@ -186,7 +190,7 @@ impl World {
     }
 
     /// Moves the clock to the next moment at which anything can happen, and no further than `limit`.
-    fn tick(&mut self, limit: Timestamp) -> Outcome {
+    fn tick(&mut self, limit: Timestamp) -> CheckResult {
         self.now = self.timers().filter(|at| *at > self.now).fold(limit, Timestamp::min);
         self.note_disturbance();
         // Certificates are issued on both sides of whatever happens now.
@@ -228,7 +232,7 @@ impl World {
     }
 
     /// A write by the operator.
-    pub fn write(&mut self, after: Stored) -> Outcome {
+    pub fn write(&mut self, after: Stored) -> CheckResult {
         if after != *self.stored {
             self.check_write(&after)?;
             self.edit(|stored| *stored = after);
@@ -264,7 +268,7 @@ impl World {
         draw_issuer(&mut self.rng)
     }
 
-    pub fn draw_lifetimes(&mut self) -> Lifetimes {
+    pub fn draw_lifetimes(&mut self) -> SimulatedLifetimes {
         draw_lifetimes(&mut self.rng, self.scale)
     }
 
@@ -281,9 +285,9 @@ fn draw_issuer(rng: &mut Rng) -> &'static str {
     rng.choice(ISSUERS).unwrap()
 }
 
-fn draw_lifetimes(rng: &mut Rng, scale: Duration) -> Lifetimes {
+fn draw_lifetimes(rng: &mut Rng, scale: Duration) -> SimulatedLifetimes {
     let shortest = if rng.bool() { 10 * SECOND } else { scale / 20 };
-    Lifetimes {
+    SimulatedLifetimes {
         pod: between(rng, shortest, scale),
         secret: rng.bool().then(|| between(rng, scale / 20, 2 * scale)),
         root: between(rng, scale / 2, 20 * scale),

@@ -2,11 +2,11 @@
 
 use jiff::Timestamp;
 
-use super::{Error, Finding, Outcome, Report};
+use super::{CheckError, Finding, Outcome, Report};
 use crate::{
     ca::{CaSigner, Stored, notes::Note, rotation},
     cluster::installed::Installed,
-    issuer::store::{self, CaStore},
+    issuer::store::{CaStore, StoreError},
     pki::Cert,
 };
 
@@ -14,7 +14,7 @@ use crate::{
 pub async fn check_serving(installed: &Installed, report: &mut Report) -> Option<Cert> {
     let store = CaStore::serving(&installed.client, &installed.installation);
     let loaded = load(&store).await;
-    if let Err(Error::Ca(store::Error::Damaged { secret, source })) = loaded {
+    if let Err(CheckError::Ca(StoreError::Damaged { secret, source })) = loaded {
         let why = format!("{secret} is damaged: {source}. It needs no backup: the operator writes it again");
         report.add("serving CA", Outcome::Failed.with(why));
         return None;
@@ -27,11 +27,16 @@ pub async fn check_workload(installed: &Installed, report: &mut Report) -> Optio
     check("workload CA", &store, load(&store).await, report)
 }
 
-async fn load(store: &CaStore) -> Result<Stored, Error> {
-    store.load().await?.ok_or_else(|| Error::NoSecret(store.to_string()))
+async fn load(store: &CaStore) -> Result<Stored, CheckError> {
+    store.load().await?.ok_or_else(|| CheckError::NoSecret(store.to_string()))
 }
 
-fn check(name: &str, store: &CaStore, loaded: Result<Stored, Error>, report: &mut Report) -> Option<Stored> {
+fn check(
+    name: &str,
+    store: &CaStore,
+    loaded: Result<Stored, CheckError>,
+    report: &mut Report,
+) -> Option<Stored> {
     let (stored, now) = (loaded.map_err(|error| report.add(name, Err(error))).ok()?, Timestamp::now());
     let (long_wait, Stored { ca, notes, .. }) = (stored.long_wait(now), &stored);
     report.add(name, describe(&stored));

@@ -7,15 +7,15 @@ use jiff::Timestamp;
 use kube::{Client, core::ObjectMeta};
 use serde::Serialize;
 
-use super::Error;
+use super::CheckError;
 use crate::{
-    cluster::{self, bundle::Bundle, events, pods, secrets},
+    cluster::{ClusterError, bundle::Bundle, events, pods, secrets},
     pki::Cert,
     workload::{
         annotations,
         pod::Pod,
         record::{CertificateRecord, Failure},
-        secret::{self, Owner, takeover},
+        secret::{self, SecretOwner, takeover},
         state::State,
     },
 };
@@ -52,14 +52,17 @@ pub struct Listing {
 }
 
 /// Lists the certificates of one namespace, or of all.
-pub async fn list(client: &Client, namespace: Option<&str>) -> Result<Listing, Error> {
+pub async fn list(client: &Client, namespace: Option<&str>) -> Result<Listing, CheckError> {
     let mut found = BTreeMap::<String, Vec<_>>::new();
     let collect = |pod: Pod| {
         let record = CertificateRecord::of(&pod.metadata);
         let asks = pod.annotation(annotations::NAME).is_some() || pod.is_served_by_kubelet();
         if !pod.has_finished() && (record.issued.is_some() || asks) {
-            let summary =
-                (Holder::Pod(pod.metadata.name.clone().unwrap_or_default()), record, Delivery::of(&pod));
+            let summary = (
+                Holder::Pod(pod.metadata.name.clone().unwrap_or_default()),
+                record,
+                ListedDelivery::of(&pod),
+            );
             found.entry(pod.metadata.namespace.unwrap_or_default()).or_default().push(summary);
         }
     };
@@ -94,7 +97,10 @@ pub async fn list(client: &Client, namespace: Option<&str>) -> Result<Listing, E
 }
 
 /// The roots that pods in the namespace are told to trust.
-pub(super) async fn trusted_roots(client: &Client, namespace: &str) -> cluster::Result<Option<Vec<Cert>>> {
+pub(super) async fn trusted_roots(
+    client: &Client,
+    namespace: &str,
+) -> Result<Option<Vec<Cert>>, ClusterError> {
     Ok(Bundle::read(client, namespace).await?.map(|bundle| bundle.roots()).filter(|roots| !roots.is_empty()))
 }
 
@@ -102,7 +108,7 @@ pub(super) struct SecretRecord {
     pub namespace: String,
     pub holder: Holder,
     pub record: CertificateRecord,
-    pub delivery: Delivery,
+    pub delivery: ListedDelivery,
 }
 
 /// Takes a Service and its Secret, or either. Where there is no record, the last Event stands in.
@@ -113,12 +119,12 @@ pub(super) async fn of_pair(
     let asker = service.as_ref().or(secret.as_ref())?;
     let mut record = CertificateRecord::read(secret.as_ref().and_then(|it| it.annotations.as_ref()));
     let delivery = match secret.as_ref().map(|it| (it, secret::owner(it))) {
-        Some((it, _)) if takeover::is_under_way(it) => Delivery::Takeover,
-        Some((_, Owner::Csr(name))) => Delivery::Csr(name.into()),
-        Some((_, Owner::Service(_))) if service.is_none() => Delivery::Orphan,
-        _ => Delivery::Secret,
+        Some((it, _)) if takeover::is_under_way(it) => ListedDelivery::Takeover,
+        Some((_, SecretOwner::Csr(name))) => ListedDelivery::Csr(name.into()),
+        Some((_, SecretOwner::Service(_))) if service.is_none() => ListedDelivery::Orphan,
+        _ => ListedDelivery::Secret,
     };
-    if delivery == Delivery::Secret && record.issued.is_none() && record.failure.is_none() {
+    if delivery == ListedDelivery::Secret && record.issued.is_none() && record.failure.is_none() {
         record.failure = last_warning(client, asker).await;
     }
     let holder = if service.is_some() { Holder::Service } else { Holder::Secret }(asker.name.clone()?);
@@ -140,7 +146,7 @@ async fn last_warning(client: &Client, object: &ObjectMeta) -> Option<Failure> {
 
 /// How the certificates get to where they are used.
 #[derive(Clone, PartialEq, Eq)]
-pub(super) enum Delivery {
+pub(super) enum ListedDelivery {
     NotInjected,
     Once,
     Renewed,
@@ -154,7 +160,7 @@ pub(super) enum Delivery {
     Csr(String),
 }
 
-impl Delivery {
+impl ListedDelivery {
     pub fn of(pod: &Pod) -> Self {
         match pod.init_agents().next() {
             None if pod.is_served_by_kubelet() => Self::Kubelet,
@@ -180,13 +186,13 @@ impl Row {
         namespace: &str,
         holder: Holder,
         record: CertificateRecord,
-        delivery: &Delivery,
+        delivery: &ListedDelivery,
         roots: Option<&[Cert]>,
     ) -> Self {
         // The root of another signer is not on record.
         let roots = roots.filter(|_| {
             record.issued.as_ref().is_none_or(|it| !it.root.is_empty())
-                || !matches!(delivery, Delivery::Csr(_))
+                || !matches!(delivery, ListedDelivery::Csr(_))
         });
         let state = record.state(roots, Timestamp::now());
         let problem = match state {
@@ -195,12 +201,14 @@ impl Row {
             State::Untrusted => Some("its root is no longer in the trust bundle"),
             State::Overdue => Some("the renewal is overdue"),
             State::Stale => Some("its `ca.crt` differs from the trust bundle; its Events say why"),
-            State::Unknown if *delivery == Delivery::NotInjected => Some("nothing was injected"),
-            State::Unknown if *delivery == Delivery::Kubelet => Some("no certificate has been issued yet"),
-            State::Unknown if *delivery == Delivery::Secret => {
+            State::Unknown if *delivery == ListedDelivery::NotInjected => Some("nothing was injected"),
+            State::Unknown if *delivery == ListedDelivery::Kubelet => {
+                Some("no certificate has been issued yet")
+            }
+            State::Unknown if *delivery == ListedDelivery::Secret => {
                 Some("it has no certificate; is `serviceSecrets.enabled` on?")
             }
-            State::Unknown if *delivery == Delivery::Takeover => {
+            State::Unknown if *delivery == ListedDelivery::Takeover => {
                 Some("it is being taken over, and still has its old key")
             }
             State::Unknown => Some(
@@ -208,19 +216,19 @@ impl Row {
             ),
         };
         let advice = match (delivery, state) {
-            (Delivery::Once, State::Expired | State::Untrusted | State::Overdue) => {
+            (ListedDelivery::Once, State::Expired | State::Untrusted | State::Overdue) => {
                 Some("the pod has no renewer, so create it again")
             }
-            (Delivery::Kubelet, State::Untrusted) => {
+            (ListedDelivery::Kubelet, State::Untrusted) => {
                 Some("the kubelet won't renew early, so create the pod again")
             }
-            (Delivery::Orphan, _) => Some("no Service asks for it, so it is not renewed; delete it"),
+            (ListedDelivery::Orphan, _) => Some("no Service asks for it, so it is not renewed; delete it"),
             _ => None,
         };
         let parts = [
             problem.map(String::from),
             advice.map(String::from),
-            if let Delivery::Csr(name) = delivery {
+            if let ListedDelivery::Csr(name) = delivery {
                 Some(format!("from CSR {name}, and not renewed"))
             } else {
                 None

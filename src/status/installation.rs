@@ -5,7 +5,8 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::{
-    Error, Finding, Outcome, Report, authority, cas, dry_run, kubelets, progress, replicas::Replicas, trust,
+    CheckError, Finding, Outcome, Report, authority, cas, dry_run, kubelets, progress, replicas::Replicas,
+    trust,
 };
 use crate::{
     ca::Ca,
@@ -23,7 +24,7 @@ use crate::{
 /// How long after the first replica is ready its Service may still refuse connections.
 const ROUTING_DELAY: Duration = Duration::from_secs(15);
 
-pub async fn check(installed: &Installed, config: &Config) -> Result<Report, Error> {
+pub async fn check(installed: &Installed, config: &Config) -> Result<Report, CheckError> {
     let mut report = Report::default();
     let Installed { client, installation } = installed;
     let replicas = Replicas::read(installed).await?;

@@ -7,9 +7,9 @@ use k8s_openapi::api::core::v1::Node;
 use kube::{Api, Client, ResourceExt, api::ListParams};
 use serde_json::Value;
 
-use super::{Error, Finding, Outcome};
+use super::{CheckError, Finding, Outcome};
 use crate::{
-    cluster::{self, certificate_apis::CertificateApis, events, pods},
+    cluster::{ClusterError, certificate_apis::CertificateApis, events, pods},
     config::{Config, Enrollment},
     policy::pod_certificate::{self, NoKubeletSupport},
     text::summarize,
@@ -125,9 +125,10 @@ async fn nodes_by_obstacle(
     client: &Client,
     apis: &CertificateApis,
     needs_csr: bool,
-) -> Result<BTreeMap<Obstacle, Vec<String>>, Error> {
+) -> Result<BTreeMap<Obstacle, Vec<String>>, CheckError> {
     let nodes = Api::<Node>::all(client.clone()).list(&ListParams::default()).await?;
-    let look = async |node| Ok::<_, Error>((obstacle(client, node, apis, needs_csr).await?, node.name_any()));
+    let look =
+        async |node| Ok::<_, CheckError>((obstacle(client, node, apis, needs_csr).await?, node.name_any()));
     let found: Vec<_> = stream::iter(&nodes).map(look).buffered(16).try_collect().await?;
     let mut blocked = BTreeMap::<_, Vec<_>>::new();
     for (obstacle, node) in found {
@@ -143,7 +144,7 @@ async fn obstacle(
     node: &Node,
     apis: &CertificateApis,
     needs_csr: bool,
-) -> Result<Option<Obstacle>, Error> {
+) -> Result<Option<Obstacle>, CheckError> {
     let info = node.status.as_ref().and_then(|status| status.node_info.as_ref());
     let Some(kubelet) = info.map(|info| &info.kubelet_version).filter(|it| !it.is_empty()) else {
         return Ok(Some(Obstacle::NoAnswer));
@@ -159,7 +160,7 @@ async fn obstacle(
     }
     let request =
         http::Request::get(format!("/api/v1/nodes/{}/proxy/configz", node.name_any())).body(Vec::new())?;
-    let config = match client.request::<Value>(request).await.map_err(cluster::Error::from) {
+    let config = match client.request::<Value>(request).await.map_err(ClusterError::from) {
         Err(error) if error.code() == Some(403) => return Err(error.into()),
         Err(_) => return Ok(Some(Obstacle::NoAnswer)),
         Ok(config) => config,
@@ -175,7 +176,7 @@ async fn obstacle(
 }
 
 /// The pods whose key the kubelet holds.
-async fn pods_by_node(client: &Client) -> Result<BTreeMap<String, Vec<String>>, Error> {
+async fn pods_by_node(client: &Client) -> Result<BTreeMap<String, Vec<String>>, CheckError> {
     let mut found = BTreeMap::<_, Vec<_>>::new();
     let visit = |pod: Pod| {
         if pod.is_served_by_kubelet() && !pod.has_finished() {

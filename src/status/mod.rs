@@ -17,9 +17,9 @@ use std::fmt::Display;
 use serde::Serialize;
 
 use crate::{
-    cluster::{self, installed::ConfigError},
-    config::yaml,
-    issuer::store,
+    cluster::{ClusterError, installed::InstalledConfigError},
+    config::yaml::YamlError,
+    issuer::store::StoreError,
 };
 
 #[derive(Default)]
@@ -46,19 +46,19 @@ pub enum Outcome {
 
 /// Why a check could not be made.
 #[derive(Debug, thiserror::Error)]
-pub enum Error {
+pub enum CheckError {
     #[error(transparent)]
-    Api(#[from] cluster::Error),
+    Api(#[from] ClusterError),
     #[error(transparent)]
-    Ca(#[from] store::Error),
+    Ca(#[from] StoreError),
     #[error(transparent)]
-    Config(#[from] ConfigError),
+    Config(#[from] InstalledConfigError),
     #[error(transparent)]
     Json(#[from] serde_json::Error),
     #[error(transparent)]
     Request(#[from] http::Error),
     #[error(transparent)]
-    Manifest(#[from] yaml::Error),
+    Manifest(#[from] YamlError),
     #[error("{0} does not exist")]
     NoSecret(String),
     #[error("there is no {holder} in namespace `{namespace}` that `gatehouse list` would show")]
@@ -67,20 +67,20 @@ pub enum Error {
     NoPod { namespace: String, name: String },
 }
 
-impl From<kube::Error> for Error {
+impl From<kube::Error> for CheckError {
     fn from(error: kube::Error) -> Self {
         Self::Api(error.into())
     }
 }
 
-impl Error {
+impl CheckError {
     fn is_forbidden(&self) -> bool {
-        matches!(self, Self::Api(error) | Self::Ca(store::Error::Api(error)) | Self::Config(ConfigError::Api(error)) if error.code() == Some(403))
+        matches!(self, Self::Api(error) | Self::Ca(StoreError::Api(error)) | Self::Config(InstalledConfigError::Api(error)) if error.code() == Some(403))
     }
 }
 
 /// The outcome and detail of one check. An error counts as a failure, and the other checks go on.
-type Finding = Result<(Outcome, String), Error>;
+type Finding = Result<(Outcome, String), CheckError>;
 
 impl Outcome {
     #[expect(clippy::unnecessary_wraps, reason = "it is the last expression of checks that use `?`")]

@@ -6,12 +6,12 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::ContainerStatus;
 
 use super::{
-    Error, Finding, Outcome, Report,
-    certificates::{Delivery, Holder, Row, trusted_roots},
+    CheckError, Finding, Outcome, Report,
+    certificates::{Holder, ListedDelivery, Row, trusted_roots},
     kubelets,
 };
 use crate::{
-    cluster::{self, installed::Installed, namespaces, pods},
+    cluster::{ClusterError, installed::Installed, namespaces, pods},
     config::duration,
     policy::{ClosedNamespace, Rules, names::service_names},
     text::quote,
@@ -24,9 +24,10 @@ use crate::{
 };
 
 /// A namespace admin can make every check but that of the names, which needs the operator's config.
-pub async fn explain(installed: &Installed, namespace: &str, name: &str) -> Result<Report, Error> {
+pub async fn explain(installed: &Installed, namespace: &str, name: &str) -> Result<Report, CheckError> {
     let found = pods::get_whole(&installed.client, namespace, name).await?;
-    let (pod, live) = found.ok_or_else(|| Error::NoPod { namespace: namespace.into(), name: name.into() })?;
+    let (pod, live) =
+        found.ok_or_else(|| CheckError::NoPod { namespace: namespace.into(), name: name.into() })?;
     let mut report = Report::default();
 
     report.add(
@@ -40,8 +41,8 @@ pub async fn explain(installed: &Installed, namespace: &str, name: &str) -> Resu
     report.add("name policy", check_names(installed, &pod, namespace, &mut lifetime).await);
     metadata::misspelled(&pod.metadata)
         .for_each(|warning| report.add("annotations", Outcome::Warning.with(warning)));
-    let delivery = Delivery::of(&pod);
-    if delivery == Delivery::NotInjected && pod.injected_volume().is_none() {
+    let delivery = ListedDelivery::of(&pod);
+    if delivery == ListedDelivery::NotInjected && pod.injected_volume().is_none() {
         if report.is_healthy() || pod.annotation(annotations::STATUS).is_some() {
             let why = "nothing was injected: the pod was created before it was annotated, before its namespace was enabled, or before the webhook was registered; create it again";
             report.add("injection", Outcome::Failed.with(why));
@@ -71,7 +72,7 @@ pub async fn explain(installed: &Installed, namespace: &str, name: &str) -> Resu
         roots.as_deref(),
     );
     let finding = match (row.state, &delivery) {
-        (State::Unknown, Delivery::Kubelet) => {
+        (State::Unknown, ListedDelivery::Kubelet) => {
             kubelets::explain_wait(&installed.client, namespace, &pod).await
         }
         _ => certificate(&row),
@@ -91,7 +92,7 @@ pub async fn explain(installed: &Installed, namespace: &str, name: &str) -> Resu
         .iter()
         .filter(|status| pod.init_agents().any(|agent| agent.container.name == status.name))
         .find_map(succeeded_at);
-    if let (State::Unknown, Delivery::Once, Some(issued), Some(lifetime)) =
+    if let (State::Unknown, ListedDelivery::Once, Some(issued), Some(lifetime)) =
         (row.state, delivery, bootstrapped, lifetime)
     {
         report.add("expiry", never_renewed(issued + lifetime));
@@ -154,7 +155,7 @@ pub(super) fn certificate(row: &Row) -> Finding {
 
 pub(super) fn check_namespace(
     namespace: &str,
-    verdict: cluster::Result<Result<(), ClosedNamespace>>,
+    verdict: Result<Result<(), ClosedNamespace>, ClusterError>,
 ) -> Finding {
     match verdict? {
         Ok(()) => Outcome::Ok.with(format!("`{namespace}` is enabled")),

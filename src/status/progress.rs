@@ -6,7 +6,7 @@ use super::{Finding, Outcome, Report, certificates::trusted_roots};
 use crate::{
     ca::{Stored, goal::Goal},
     cluster::{
-        self,
+        ClusterError,
         installed::Installed,
         survey::{Consumer, Survey},
     },
@@ -49,7 +49,7 @@ impl fmt::Display for Tally {
 }
 
 /// The checksum of the roots that the operator has published.
-pub async fn published(Installed { client, installation }: &Installed) -> cluster::Result<String> {
+pub async fn published(Installed { client, installation }: &Installed) -> Result<String, ClusterError> {
     Ok(Trusted::new(&trusted_roots(client, &installation.namespace).await?.unwrap_or_default()).checksum())
 }
 

@@ -9,7 +9,7 @@ use k8s_openapi::api::{
 };
 use kube::{Api, ResourceExt, api::ListParams, core::Selector};
 
-use super::{Error, Finding, Outcome};
+use super::{CheckError, Finding, Outcome};
 use crate::{
     cluster::{installed::Installed, pods::readiness},
     text::cut,
@@ -25,7 +25,7 @@ pub struct Replicas {
 }
 
 impl Replicas {
-    pub async fn read(installed: &Installed) -> Result<Self, Error> {
+    pub async fn read(installed: &Installed) -> Result<Self, CheckError> {
         let (client, namespace) = (&installed.client, &installed.installation.namespace);
         let deployment = Api::<Deployment>::namespaced(client.clone(), namespace)
             .get_opt(&installed.installation.name)
@@ -144,9 +144,9 @@ fn trouble(status: &ContainerStatus) -> Option<(Outcome, String)> {
 async fn environment(
     maps: &Api<ConfigMap>,
     container: &Container,
-) -> Result<BTreeMap<String, String>, Error> {
+) -> Result<BTreeMap<String, String>, CheckError> {
     let data = async |name: &str| {
-        Ok::<_, Error>(maps.get_opt(name).await?.and_then(|map| map.data).unwrap_or_default())
+        Ok::<_, CheckError>(maps.get_opt(name).await?.and_then(|map| map.data).unwrap_or_default())
     };
     let mut variables = BTreeMap::new();
     for source in container.env_from.iter().flatten() {

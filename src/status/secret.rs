@@ -3,8 +3,8 @@
 use kube::{Client, core::ObjectMeta};
 
 use super::{
-    Error, Outcome, Report,
-    certificates::{Delivery, Holder, Row, SecretRecord, of_pair, trusted_roots},
+    CheckError, Outcome, Report,
+    certificates::{Holder, ListedDelivery, Row, SecretRecord, of_pair, trusted_roots},
     pod::{certificate, check_namespace},
 };
 use crate::{
@@ -17,7 +17,7 @@ pub async fn find(
     client: &Client,
     namespace: &str,
     holder: &Holder,
-) -> Result<(Option<ObjectMeta>, Option<ObjectMeta>), Error> {
+) -> Result<(Option<ObjectMeta>, Option<ObjectMeta>), CheckError> {
     let is_named = |object: &Option<ObjectMeta>, name: &String| {
         object.as_ref().is_some_and(|it| it.name.as_ref() == Some(name))
     };
@@ -30,10 +30,10 @@ pub async fn find(
         Holder::Secret(name) => is_named(secret, name),
         Holder::Pod(_) => false,
     });
-    found.ok_or_else(|| Error::NoHolder { namespace: namespace.into(), holder: holder.to_string() })
+    found.ok_or_else(|| CheckError::NoHolder { namespace: namespace.into(), holder: holder.to_string() })
 }
 
-pub async fn explain(installed: &Installed, namespace: &str, holder: &Holder) -> Result<Report, Error> {
+pub async fn explain(installed: &Installed, namespace: &str, holder: &Holder) -> Result<Report, CheckError> {
     let (client, mut report) = (&installed.client, Report::default());
     let own = &installed.installation.namespace;
     let pair = find(client, namespace, holder).await?;
@@ -48,7 +48,7 @@ pub async fn explain(installed: &Installed, namespace: &str, holder: &Holder) ->
     if let Some(SecretRecord { holder, record, delivery, .. }) = of_pair(client, pair).await {
         let row = Row::new(namespace, holder, record, &delivery, roots.as_deref());
         let finding = match row.state {
-            State::Unknown if delivery != Delivery::Takeover => Outcome::Failed.with(&row.detail),
+            State::Unknown if delivery != ListedDelivery::Takeover => Outcome::Failed.with(&row.detail),
             State::Valid if !row.detail.is_empty() => Outcome::Warning.with(&row.detail),
             _ => certificate(&row),
         };

@@ -9,12 +9,12 @@ use kube::Api;
 
 use super::{
     Finding, Outcome,
-    certificates::{self, Delivery},
+    certificates::{self, ListedDelivery},
 };
 use crate::{
     ca::{Ca, holdup::Holdup},
     cluster::{
-        self,
+        ClusterError,
         api::index::Key,
         bundle::{self, Bundle},
         certificate_apis::CertificateApis,
@@ -141,13 +141,13 @@ pub async fn service_secrets(installed: &Installed) -> Finding {
         let state = it.record.health().state(trusted.as_ref(), Timestamp::now());
         // Anyone can make a Secret with our label, and nothing renews one that has lost its Service.
         let fails = matches!(state, State::Overdue | State::Untrusted | State::Expired)
-            && it.delivery != Delivery::Orphan;
+            && it.delivery != ListedDelivery::Orphan;
         states.push((state, fails, format!("{} in {}", it.holder, it.namespace)));
     }
     sum_up(states)
 }
 
-async fn trusted(installed: &Installed) -> cluster::Result<Option<Trusted>> {
+async fn trusted(installed: &Installed) -> Result<Option<Trusted>, ClusterError> {
     Ok(certificates::trusted_roots(&installed.client, &installed.installation.namespace)
         .await?
         .as_deref()

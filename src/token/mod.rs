@@ -18,7 +18,7 @@ use crate::pki::Subject;
 const SKEW_SECONDS: i64 = 60;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Claims {
+pub struct TokenClaims {
     pub iss: String,
     pub sub: String,
     pub sans: Vec<String>,
@@ -47,7 +47,7 @@ pub struct SecretRef {
 
 /// Why a token was refused. It never quotes the token.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Error {
+pub enum TokenError {
     #[error("the token is malformed, or was not signed by this CA")]
     Forged,
     #[error("the token has expired")]
@@ -62,7 +62,7 @@ pub enum Error {
     UnsupportedKey,
 }
 
-impl Claims {
+impl TokenClaims {
     /// The issuer adds `iss`, `aud` and `sha`.
     pub fn new(id: &str, subject: &Subject, lifetime: Duration, now: Timestamp) -> Self {
         let iat = now.as_second();
@@ -86,28 +86,30 @@ impl Claims {
 pub struct TokenKeys(pub Vec<Vec<u8>>);
 
 impl TokenKeys {
-    pub fn mint(&self, claims: &Claims) -> Result<SecretString, Error> {
+    pub fn mint(&self, claims: &TokenClaims) -> Result<SecretString, TokenError> {
         let key = self
             .0
             .first()
             .and_then(|key| EncodingKey::from_secret(key.as_ref()).ok())
-            .ok_or(Error::Signing)?;
+            .ok_or(TokenError::Signing)?;
         jsonwebtoken::encode(&Header::new(Algorithm::HS256), claims, &key)
             .map(Into::into)
-            .map_err(|_| Error::Signing)
+            .map_err(|_| TokenError::Signing)
     }
 
-    pub fn verify(&self, token: &str, now: Timestamp) -> Result<Claims, Error> {
+    pub fn verify(&self, token: &str, now: Timestamp) -> Result<TokenClaims, TokenError> {
         // The library checks only the signature, because it would read the clock itself, and skip `nbf`.
         let mut validation = Validation::new(Algorithm::HS256);
         validation.validate_exp = false;
         validation.validate_aud = false;
-        let decode =
-            |key: &[u8]| jsonwebtoken::decode::<Claims>(token, &DecodingKey::from_secret(key)?, &validation);
-        let claims = self.0.iter().find_map(|key| decode(key.as_ref()).ok()).ok_or(Error::Forged)?.claims;
+        let decode = |key: &[u8]| {
+            jsonwebtoken::decode::<TokenClaims>(token, &DecodingKey::from_secret(key)?, &validation)
+        };
+        let claims =
+            self.0.iter().find_map(|key| decode(key.as_ref()).ok()).ok_or(TokenError::Forged)?.claims;
         match now.as_second() {
-            now if now >= claims.exp => Err(Error::Expired),
-            now if now + SKEW_SECONDS < claims.nbf => Err(Error::Early),
+            now if now >= claims.exp => Err(TokenError::Expired),
+            now if now + SKEW_SECONDS < claims.nbf => Err(TokenError::Early),
             _ => Ok(claims),
         }
     }
@@ -123,14 +125,15 @@ mod tests {
     fn a_token_holds_only_in_its_time_and_under_a_trusted_key() {
         let [old, new] = [1, 2].map(|byte| vec![byte; 32]);
         let (now, lifetime) = (Timestamp::constant(1_800_000_000, 0), Duration::from_mins(5));
-        let claims = Claims::new("id", &Subject { common_name: "db".into(), sans: vec![] }, lifetime, now);
+        let claims =
+            TokenClaims::new("id", &Subject { common_name: "db".into(), sans: vec![] }, lifetime, now);
         let token = TokenKeys(vec![old.clone()]).mint(&claims).unwrap();
         let token = token.expose_secret();
 
         let overlapping = TokenKeys(vec![new.clone(), old.clone()]);
         assert_eq!(overlapping.verify(token, now), Ok(claims));
-        assert_eq!(overlapping.verify(token, now + lifetime), Err(Error::Expired));
-        assert_eq!(overlapping.verify(token, now - lifetime), Err(Error::Early));
-        assert_eq!(TokenKeys(vec![new.clone()]).verify(token, now), Err(Error::Forged));
+        assert_eq!(overlapping.verify(token, now + lifetime), Err(TokenError::Expired));
+        assert_eq!(overlapping.verify(token, now - lifetime), Err(TokenError::Early));
+        assert_eq!(TokenKeys(vec![new.clone()]).verify(token, now), Err(TokenError::Forged));
     }
 }

@@ -12,7 +12,7 @@ use secrecy::SecretString;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Claims, Error, jwk::SigningKey};
+use super::{TokenClaims, TokenError, jwk::SigningKey};
 
 const KEY_WRAP: &str = "PBES2-HS256+A128KW";
 /// step uses up to 600,000. The bound keeps a bad answer from occupying a thread for hours.
@@ -33,33 +33,33 @@ struct Protected {
 
 impl ProvisionerKey {
     /// Decrypts a compact JWE (RFC 7516). Key derivation is slow on purpose, so call this off the async threads.
-    pub fn decrypt(kid: &str, jwe: &str, password: &[u8]) -> Result<Self, Error> {
+    pub fn decrypt(kid: &str, jwe: &str, password: &[u8]) -> Result<Self, TokenError> {
         let jwk = serde_json::from_slice(&open(jwe, password)?).map_err(unsupported)?;
-        Ok(Self { kid: kid.to_owned(), key: SigningKey::from_jwk(&jwk).ok_or(Error::UnsupportedKey)? })
+        Ok(Self { kid: kid.to_owned(), key: SigningKey::from_jwk(&jwk).ok_or(TokenError::UnsupportedKey)? })
     }
 
     /// Encodes and signs the JWT itself, because jsonwebtoken has no ES512.
-    pub fn mint(&self, claims: &Claims) -> Result<SecretString, Error> {
+    pub fn mint(&self, claims: &TokenClaims) -> Result<SecretString, TokenError> {
         let encode = |part: Value| BASE64_URL_SAFE_NO_PAD.encode(part.to_string());
         let header = json!({"typ": "JWT", "alg": self.key.algorithm, "kid": self.kid});
         let signed = format!("{}.{}", encode(header), encode(json!(claims)));
-        let signature = self.key.sign(signed.as_bytes()).ok_or(Error::Signing)?;
+        let signature = self.key.sign(signed.as_bytes()).ok_or(TokenError::Signing)?;
         Ok(format!("{signed}.{}", BASE64_URL_SAFE_NO_PAD.encode(signature)).into())
     }
 }
 
-fn open(jwe: &str, password: &[u8]) -> Result<Vec<u8>, Error> {
+fn open(jwe: &str, password: &[u8]) -> Result<Vec<u8>, TokenError> {
     let [header, wrapped, iv, ciphertext, tag] =
         jwe.split('.').collect::<Vec<_>>().try_into().map_err(unsupported)?;
     let protected: Protected = serde_json::from_slice(&decode(header)?).map_err(unsupported)?;
     let cipher = match (protected.alg.as_str(), protected.enc.as_str(), protected.p2c.get()) {
         (KEY_WRAP, "A256GCM", ..=MAX_ITERATIONS) => &AES_256_GCM,
         (KEY_WRAP, "A128GCM", ..=MAX_ITERATIONS) => &AES_128_GCM,
-        _ => return Err(Error::UnsupportedKey),
+        _ => return Err(TokenError::UnsupportedKey),
     };
     let wrapped = decode(wrapped)?;
     if wrapped.len() != cipher.key_len() + 8 {
-        return Err(Error::UnsupportedKey);
+        return Err(TokenError::UnsupportedKey);
     }
 
     let salt = [KEY_WRAP.as_bytes(), &[0], &decode(&protected.p2s)?].concat();
@@ -67,7 +67,7 @@ fn open(jwe: &str, password: &[u8]) -> Result<Vec<u8>, Error> {
     pbkdf2::derive(pbkdf2::PBKDF2_HMAC_SHA256, protected.p2c, &salt, password, &mut wrapping_key);
     AesKek::new(&AES_128, &wrapping_key)
         .and_then(|kek| kek.unwrap(&wrapped, &mut content_key))
-        .map_err(|_| Error::WrongPassword)?;
+        .map_err(|_| TokenError::WrongPassword)?;
 
     let mut sealed = [decode(ciphertext)?, decode(tag)?].concat();
     let nonce = Nonce::try_assume_unique_for_key(&decode(iv)?).map_err(unsupported)?;
@@ -75,12 +75,12 @@ fn open(jwe: &str, password: &[u8]) -> Result<Vec<u8>, Error> {
     Ok(key.open_in_place(nonce, Aad::from(header), &mut sealed).map_err(unsupported)?.to_vec())
 }
 
-fn decode(text: &str) -> Result<Vec<u8>, Error> {
+fn decode(text: &str) -> Result<Vec<u8>, TokenError> {
     BASE64_URL_SAFE_NO_PAD.decode(text).map_err(unsupported)
 }
 
-fn unsupported<E>(_: E) -> Error {
-    Error::UnsupportedKey
+fn unsupported<E>(_: E) -> TokenError {
+    TokenError::UnsupportedKey
 }
 
 #[cfg(test)]
@@ -114,7 +114,7 @@ mod tests {
     #[test]
     fn opens_with_the_right_password_only() {
         assert_eq!(open(&seal(b"right"), b"right").as_deref(), Ok(SECRET));
-        assert_eq!(open(&seal(b"right"), b"wrong"), Err(Error::WrongPassword));
+        assert_eq!(open(&seal(b"right"), b"wrong"), Err(TokenError::WrongPassword));
     }
 
     proptest! {
@@ -127,8 +127,8 @@ mod tests {
             match open(&jwe, b"right") {
                 Ok(opened) => prop_assert_eq!((jwe.as_ref(), opened.as_slice()), (intact.as_str(), SECRET)),
                 // The password is suspected only when the salt or the wrapped key has changed.
-                Err(Error::WrongPassword) => prop_assert_ne!(key_parts(&jwe), key_parts(&intact)),
-                Err(error) => prop_assert_eq!((error, jwe != intact), (Error::UnsupportedKey, true)),
+                Err(TokenError::WrongPassword) => prop_assert_ne!(key_parts(&jwe), key_parts(&intact)),
+                Err(error) => prop_assert_eq!((error, jwe != intact), (TokenError::UnsupportedKey, true)),
             }
         }
     }

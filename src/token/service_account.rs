@@ -45,7 +45,7 @@ struct Header {
 }
 
 #[derive(Deserialize)]
-struct Claims {
+struct ServiceAccountClaims {
     aud: Vec<String>,
     exp: i64,
     #[serde(rename = "kubernetes.io")]
@@ -91,7 +91,7 @@ impl From<KeySet> for ServiceAccountKeys {
 impl ServiceAccountKeys {
     pub fn check(&self, token: &str, now: Timestamp) -> Result<Signature, BadServiceAccountToken> {
         let (header, claims) = part::<Header>(token, 0)
-            .zip(part::<Claims>(token, 1))
+            .zip(part::<ServiceAccountClaims>(token, 1))
             .filter(|(_, claims)| claims.aud.iter().any(|audience| audience == AUDIENCE))
             .ok_or(BadServiceAccountToken::Audience)?;
         let BoundPod { name, uid } = claims.kubernetes.pod.ok_or(BadServiceAccountToken::Unbound)?;
@@ -117,7 +117,7 @@ impl VerifyingKey {
                 // The library refuses an algorithm that is not of the key's family.
                 let mut validation = Validation::new(jsonwebtoken::decode_header(token).ok()?.alg);
                 (validation.validate_exp, validation.validate_aud) = (false, false);
-                jsonwebtoken::decode::<Claims>(token, key, &validation).ok().map(drop)
+                jsonwebtoken::decode::<ServiceAccountClaims>(token, key, &validation).ok().map(drop)
             }
         }
     }

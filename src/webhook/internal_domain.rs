@@ -9,10 +9,10 @@ use super::{
     review::{Operation, Request},
 };
 use crate::{
-    cluster::{self, api::fields, lookup},
+    cluster::{ClusterError, api::fields, lookup},
     policy::{
         Denial,
-        internal_domain::{self, Change, Scope},
+        internal_domain::{self, DomainChange, Scope},
     },
     wellknown::is_object_name,
 };
@@ -32,8 +32,8 @@ pub async fn admit(webhooks: &Webhooks, request: &Request<'_>) -> Verdict {
     };
 
     match internal_domain::classify(config, old.as_ref(), new.as_ref())? {
-        Change::Harmless => {}
-        Change::Claim { incomplete } => {
+        DomainChange::Harmless => {}
+        DomainChange::Claim { incomplete } => {
             let name = new.and_then(|new| new.name).filter(|name| is_object_name(name));
             // If the name is taken, let the API server answer with its own AlreadyExists error.
             if let (None, Some(name)) = (&old, &name)
@@ -54,7 +54,7 @@ pub async fn admit(webhooks: &Webhooks, request: &Request<'_>) -> Verdict {
             }
             incomplete.map_or(Ok(()), Err)?;
         }
-        Change::Withdraw(verb) => {
+        DomainChange::Withdraw(verb) => {
             let fields = match scope {
                 Scope::Garden => None,
                 Scope::Seed(seed) => Some(format!("{}={seed}", config.seed_field)),
@@ -81,7 +81,7 @@ async fn first_secret(
     let list =
         fields::IDENTITY.within::<Secret>(&webhooks.client, &request.namespace).list_metadata(&params).await;
     let list = list.map_err(|error| {
-        Denial::undecided(format!("can't look up Secrets: {}", cluster::Error::from(error)))
+        Denial::undecided(format!("can't look up Secrets: {}", ClusterError::from(error)))
     })?;
     Ok(list.items.first().map(ResourceExt::name_any))
 }

@@ -12,12 +12,12 @@ use super::{
     review::{Operation, Request},
 };
 use crate::{
-    cluster::{self, namespaces},
+    cluster::{ClusterError, namespaces},
     inject::{BootstrapInputs, TokenRef},
-    issuer::{self, Issuer},
+    issuer::{Issuer, IssuerError},
     pki::Subject,
     policy::{self, ClosedNamespace, Denial},
-    token::{Claims, SecretRef},
+    token::{SecretRef, TokenClaims},
     wellknown::{TOKEN_EXPIRY_ANNOTATION, TOKEN_ID_LABEL, TOKEN_KEY, TOKEN_LABEL},
     workload::pod::{Delivery, Pod},
 };
@@ -84,9 +84,9 @@ enum NoToken {
     #[error(transparent)]
     Namespace(#[from] ClosedNamespace),
     #[error(transparent)]
-    Issuer(#[from] issuer::Error),
+    Issuer(#[from] IssuerError),
     #[error(transparent)]
-    Api(#[from] cluster::Error),
+    Api(#[from] ClusterError),
 }
 
 async fn store_token(
@@ -101,9 +101,9 @@ async fn store_token(
         namespaces::check_open(&webhooks.client, &request.namespace, &webhooks.own_namespace).await??;
     }
     let now = Timestamp::now();
-    let claims = Claims {
+    let claims = TokenClaims {
         secret: Some(SecretRef { namespace: request.namespace.clone(), name: reference.secret.clone() }),
-        ..Claims::new(&reference.id, subject, webhooks.token_lifetime, now)
+        ..TokenClaims::new(&reference.id, subject, webhooks.token_lifetime, now)
     };
     let token = issuer.mint_token(claims, &webhooks.authority.borrow().by_name)?;
     if request.dry_run {
@@ -124,7 +124,7 @@ async fn store_token(
         ..Secret::default()
     };
     let secrets = Api::namespaced(webhooks.client.clone(), &request.namespace);
-    match secrets.create(&PostParams::default(), &secret).await.map_err(cluster::Error::from) {
+    match secrets.create(&PostParams::default(), &secret).await.map_err(ClusterError::from) {
         // A conflict means that the API server sent this very review before.
         Err(error) if !error.is_conflict() => Err(error.into()),
         _ => Ok(()),

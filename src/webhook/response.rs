@@ -15,7 +15,7 @@ pub type Verdict = Result<Allowed, Denial>;
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Review<'a> {
+struct ResponseReview<'a> {
     api_version: &'static str,
     kind: &'static str,
     response: Response<'a>,
@@ -41,5 +41,9 @@ pub fn encode(uid: &str, verdict: Verdict) -> serde_json::Result<String> {
     let Allowed { patch, warnings } = verdict.unwrap_or_default();
     let (patch_type, patch) = patch.map(|patch| ("JSONPatch", ByteString(patch))).unzip();
     let response = Response { uid, allowed: status.is_none(), status, warnings, patch_type, patch };
-    serde_json::to_string(&Review { api_version: "admission.k8s.io/v1", kind: "AdmissionReview", response })
+    serde_json::to_string(&ResponseReview {
+        api_version: "admission.k8s.io/v1",
+        kind: "AdmissionReview",
+        response,
+    })
 }

@@ -39,7 +39,7 @@ const MAX_OBJECT: usize = 3 << 20;
 const DEADLINE: Duration = Duration::from_secs(8);
 
 #[derive(Deserialize)]
-struct Review<'a> {
+struct RequestReview<'a> {
     #[serde(borrow)]
     request: Option<Request<'a>>,
 }
@@ -213,7 +213,7 @@ pub(crate) enum BadReview {
 }
 
 pub(crate) fn parse(body: &[u8]) -> Result<Request<'_>, BadReview> {
-    let request = serde_json::from_slice::<Review<'_>>(body)?.request.ok_or(BadReview::NoRequest)?;
+    let request = serde_json::from_slice::<RequestReview<'_>>(body)?.request.ok_or(BadReview::NoRequest)?;
     // Anyone who reaches the port can send a review, and the namespace goes into URLs.
     if !request.namespace.is_empty() && !is_dns_label(&request.namespace) {
         return Err(BadReview::Namespace);

@@ -4,7 +4,7 @@ use k8s_openapi::api::core::v1::Secret;
 
 use super::{Webhooks, review::Request};
 use crate::{
-    cluster::{self, api::fields, namespaces, secrets},
+    cluster::{ClusterError, api::fields, namespaces, secrets},
     workload::secret::Service,
 };
 
@@ -25,7 +25,7 @@ async fn reason_to_refuse(
     namespace: &str,
     service: &str,
     secret: &str,
-) -> cluster::Result<Option<String>> {
+) -> Result<Option<String>, ClusterError> {
     let client = &webhooks.client;
     if !webhooks.service_secrets {
         return Ok(Some("this installation has `serviceSecrets.enabled` off".into()));

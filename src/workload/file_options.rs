@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{annotations, metadata::Reader};
+use super::{annotations, metadata::AnnotationReader};
 use crate::{
     config::{
         InvalidValue,
@@ -26,12 +26,12 @@ pub struct FileNames<'a> {
     pub roots: &'a str,
 }
 
-pub fn key_type(reader: &mut Reader<'_>) -> Option<KeyType> {
+pub fn key_type(reader: &mut AnnotationReader<'_>) -> Option<KeyType> {
     reader.parse(annotations::KEY_TYPE, delivery::choose)
 }
 
 impl<'a> FileOptions<'a> {
-    pub fn read(reader: &mut Reader<'a>) -> Self {
+    pub fn read(reader: &mut AnnotationReader<'a>) -> Self {
         let formats = reader.list(annotations::FORMATS).map(delivery::choose).collect::<Result<_, _>>();
         Self {
             formats: reader.parse(annotations::FORMATS, |_| formats).unwrap_or_default(),
@@ -53,7 +53,7 @@ impl<'a> FileOptions<'a> {
 }
 
 impl<'a> FileNames<'a> {
-    pub fn read(reader: &mut Reader<'a>) -> Self {
+    pub fn read(reader: &mut AnnotationReader<'a>) -> Self {
         let keys = [annotations::CERT_FILE, annotations::KEY_FILE, annotations::ROOTS_FILE];
         let [cert, key, roots] = keys.map(|key| reader.parse(key, plain_name));
         let names = [cert.unwrap_or(files::CERT), key.unwrap_or(files::KEY), roots.unwrap_or(files::ROOTS)];

@@ -36,12 +36,12 @@ impl Metadata {
     }
 }
 
-pub struct Reader<'a> {
+pub struct AnnotationReader<'a> {
     metadata: &'a Metadata,
     problems: Vec<String>,
 }
 
-impl<'a> Reader<'a> {
+impl<'a> AnnotationReader<'a> {
     pub fn new(metadata: &'a Metadata) -> Self {
         Self { metadata, problems: Vec::new() }
     }

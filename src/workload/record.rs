@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use super::{
     annotations,
     metadata::Metadata,
-    state::{Certificate, Health, State, Trusted},
+    state::{CertificateSummary, Health, State, Trusted},
 };
 use crate::{pki::Cert, policy::value_of};
 
@@ -155,7 +155,7 @@ impl CertificateRecord {
         let certificate = self
             .issued
             .as_ref()
-            .map(|it| Certificate::new(it.overdue_at, it.not_after, &it.root, it.bundle.as_deref()));
+            .map(|it| CertificateSummary::new(it.overdue_at, it.not_after, &it.root, it.bundle.as_deref()));
         let failure = self.current_failure();
         Health {
             certificate,

@@ -26,13 +26,13 @@ pub enum State {
 /// The part of a record that the state depends on. It is small enough to keep for every pod.
 #[derive(Clone, Copy)]
 pub struct Health {
-    pub certificate: Option<Certificate>,
+    pub certificate: Option<CertificateSummary>,
     pub is_failing: bool,
     pub is_not_served: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub struct Certificate {
+pub struct CertificateSummary {
     overdue_at: Timestamp,
     pub not_after: Timestamp,
     root: u64,
@@ -62,7 +62,7 @@ impl Health {
     }
 }
 
-impl Certificate {
+impl CertificateSummary {
     pub fn new(overdue_at: Timestamp, not_after: Timestamp, root: &str, bundle: Option<&str>) -> Self {
         Self { overdue_at, not_after, root: shorten(root), bundle: bundle.map(shorten) }
     }

@@ -25,9 +25,9 @@ const POLICY_WITH_LINK: &str =
     "certificatePolicies=critical,DER:3019301706022a033011300f06082b060105050702011603612e62";
 
 /// What is odd about the root, what is odd about the intermediate, and what Gatehouse says.
-type Case = (&'static [&'static str], &'static [&'static str], &'static str);
+type CaCase = (&'static [&'static str], &'static [&'static str], &'static str);
 
-const ACCEPTED: [Case; 7] = [
+const ACCEPTED: [CaCase; 7] = [
     (&["-sha1"], &[], ""),
     (&["-sigopt", "rsa_padding_mode:pss", "-sigopt", "rsa_pss_saltlen:max"], &[], ""),
     (&["-addext", POLICY_WITH_LINK], &[], ""),
@@ -37,7 +37,7 @@ const ACCEPTED: [Case; 7] = [
     (&[], &["-addext", "authorityKeyIdentifier=none"], "lacks an authority key identifier"),
 ];
 
-const REFUSED: [Case; 10] = [
+const REFUSED: [CaCase; 10] = [
     (&[], &["-sha1"], "is signed with SHA-1"),
     (&[], &["-sigopt", "rsa_padding_mode:pss", "-sigopt", "rsa_pss_saltlen:max"], "is signed with RSA-PSS"),
     (&[], &["-addext", "extendedKeyUsage=anyExtendedKeyUsage"], "has `anyExtendedKeyUsage`"),
@@ -54,7 +54,7 @@ const REFUSED: [Case; 10] = [
     ),
 ];
 
-fn hierarchy(index: usize, (of_root, of_issuing, _): &Case) -> (Pair, Pair) {
+fn hierarchy(index: usize, (of_root, of_issuing, _): &CaCase) -> (Pair, Pair) {
     let root = openssl::certificate(&format!("/CN=Root {index}"), None, &[RSA, CA, of_root]);
     (openssl::certificate(&format!("/CN=Issuing {index}"), Some(&root), &[P256, CA, of_issuing]), root)
 }

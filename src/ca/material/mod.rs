@@ -2,10 +2,10 @@
 
 use jiff::Timestamp;
 
-use super::{HeldKey, Source};
+use super::{HeldKey, SignerSource};
 use crate::{
     pki::{
-        BadCa, Cert, Error, Flaw, Name, PrivateKey, SigningCa,
+        BadCa, Cert, Flaw, Name, PkiError, PrivateKey, SigningCa,
         path::{self, InUse, Path},
     },
     text::{quote, summarize},
@@ -17,7 +17,7 @@ const MAX_WARNINGS: usize = 10;
 
 #[derive(Clone)]
 pub struct Material {
-    pub source: Source,
+    pub source: SignerSource,
     pub key: PrivateKey,
     pub certs: Vec<Cert>,
     /// The certificates in `ca.crt`. They count for the path as the others do, and any further roots are trusted too.
@@ -27,12 +27,12 @@ pub struct Material {
 }
 
 impl Material {
-    pub fn new(source: Source, key: PrivateKey, certs: Vec<Cert>) -> Self {
+    pub fn new(source: SignerSource, key: PrivateKey, certs: Vec<Cert>) -> Self {
         Self { source, key, certs, listed: Vec::new(), warnings: Vec::new() }
     }
 
     /// Takes the best path that can sign for pods now. `authority` is the name by which they reach the operator.
-    pub fn assemble(&self, in_use: &InUse, authority: &Name, now: Timestamp) -> Result<HeldKey, Error> {
+    pub fn assemble(&self, in_use: &InUse, authority: &Name, now: Timestamp) -> Result<HeldKey, PkiError> {
         let mut first_refusal = None;
         for path in path::paths(&self.key, &self.certs, &self.listed, in_use, now) {
             match self.try_path(path, in_use, authority, now) {
@@ -42,7 +42,7 @@ impl Material {
         }
         // What is missing may be in the part of a file that was left out.
         let refusal = first_refusal.unwrap_or(BadCa::WrongKey.into());
-        Err(self.warnings.iter().take(1).fold(refusal, Error::within))
+        Err(self.warnings.iter().take(1).fold(refusal, PkiError::within))
     }
 
     fn try_path(
@@ -51,7 +51,7 @@ impl Material {
         in_use: &InUse,
         authority: &Name,
         now: Timestamp,
-    ) -> Result<HeldKey, Error> {
+    ) -> Result<HeldKey, PkiError> {
         if let Some(refusal) = path.refusal {
             return Err(BadCa::Flawed(refusal).into());
         }

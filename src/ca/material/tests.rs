@@ -47,7 +47,7 @@ impl Entity {
         let owned = |certs: &[&Cert]| certs.iter().copied().cloned().collect();
         let material = Material {
             listed: owned(listed),
-            ..Material::new(Source::Imported, self.1.clone(), owned(certs))
+            ..Material::new(SignerSource::Imported, self.1.clone(), owned(certs))
         };
         let in_use = InUse { roots: owned(roots_in_use), intermediates: Vec::new() };
         material

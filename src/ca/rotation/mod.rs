@@ -13,12 +13,12 @@ use jiff::Timestamp;
 
 pub use super::state::PROPAGATION;
 use super::{
-    Ca, CaSigner, Next, Retiring, Source, Stored,
+    Ca, CaSigner, NextSigner, Retiring, SignerSource, Stored,
     stored::{LONGEST_MARGIN, Wanted},
 };
 use crate::{
     config::{CaConfig, Config},
-    pki::{self, CaKeyPair, Cert},
+    pki::{CaKeyPair, Cert, PkiError},
 };
 
 /// Past this share of the signer's lifetime, the switch no longer waits for everyone to have the new root.
@@ -38,7 +38,7 @@ pub struct Schedule {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Step {
+pub enum RotationStep {
     RenewIntermediate,
     /// Proposes a new built-in root.
     Begin,
@@ -55,7 +55,7 @@ pub enum Step {
 
 /// What the leader has found out about a change of root.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Progress {
+pub struct RotationProgress {
     /// Everyone who must trust the CA has been given all of its roots.
     pub is_published: bool,
     /// How long the old signer has been unable to sign since then. `None` while it can.
@@ -71,7 +71,7 @@ impl Schedule {
         // It is stored in whole seconds.
         let longest =
             Duration::from_secs((config.lifetimes().max + Duration::from_nanos(999_999_999)).as_secs());
-        let wanted = Wanted { source: Source::from(&config.issuer()), longest };
+        let wanted = Wanted { source: SignerSource::from(&config.issuer()), longest };
         let CaConfig { root_lifetime, intermediate_lifetime, .. } = config.ca;
         Self { is_serving: false, wanted, root_lifetime, intermediate_lifetime, issued_until: None }
     }
@@ -79,8 +79,10 @@ impl Schedule {
     /// API servers and replicas follow by watch, and replace the listener's certificate at once, so minutes are plenty.
     pub fn serving(config: &Config) -> Self {
         let root_lifetime = config.ca.serving_root_lifetime;
-        let wanted =
-            Wanted { source: Source::BuiltIn, longest: (root_lifetime / 10).min(Duration::from_mins(10)) };
+        let wanted = Wanted {
+            source: SignerSource::BuiltIn,
+            longest: (root_lifetime / 10).min(Duration::from_mins(10)),
+        };
         Self { is_serving: true, wanted, root_lifetime, ..Self::workload(config) }
     }
 
@@ -95,7 +97,7 @@ impl Schedule {
     }
 
     pub fn is_built_in(&self) -> bool {
-        self.wanted.source == Source::BuiltIn
+        self.wanted.source == SignerSource::BuiltIn
     }
 
     /// How long a wait lasts if only pods have certificates. The margin is for replicas and pods that hear of a step late.
@@ -111,11 +113,11 @@ impl Schedule {
     }
 
     /// A new built-in CA.
-    pub fn create(&self, now: Timestamp) -> Result<Ca, pki::Error> {
+    pub fn create(&self, now: Timestamp) -> Result<Ca, PkiError> {
         Ok(Ca::new(self.built_in(self.root(now)?, now)?))
     }
 
-    pub fn due(&self, ca: &Ca, progress: Progress, now: Timestamp) -> Option<Step> {
+    pub fn due(&self, ca: &Ca, progress: RotationProgress, now: Timestamp) -> Option<RotationStep> {
         let needs_root = match (ca.newest(), &ca.next) {
             (CaSigner::BuiltIn { root, .. }, None) => now >= root.cert.renewal_due(),
             // It has waited so long that another would have to follow at once.
@@ -123,28 +125,28 @@ impl Schedule {
             _ => true,
         };
         match (&ca.next, &ca.retiring, &ca.signer) {
-            _ if self.is_built_in() && needs_root => Some(Step::Begin),
-            (Some(next), ..) if self.may_switch(ca, next, progress, now) => Some(Step::Switch),
-            (Some(next @ Next { switch_at: None, .. }), ..)
+            _ if self.is_built_in() && needs_root => Some(RotationStep::Begin),
+            (Some(next), ..) if self.may_switch(ca, next, progress, now) => Some(RotationStep::Switch),
+            (Some(next @ NextSigner { switch_at: None, .. }), ..)
                 if progress.is_published && !has_expired(next, now) =>
             {
-                Some(Step::Schedule)
+                Some(RotationStep::Schedule)
             }
             (next, Some(old), _) if now >= old.retire_at || progress.ends_wait && next.is_none() => {
-                Some(Step::Retire)
+                Some(RotationStep::Retire)
             }
             // An intermediate that ends with its root can't be replaced by a longer one.
             (.., CaSigner::BuiltIn { root, intermediate: Some(CaKeyPair { cert, .. }) })
                 if now >= cert.renewal_due() && cert.not_after.max(now) < root.cert.not_after =>
             {
-                Some(Step::RenewIntermediate)
+                Some(RotationStep::RenewIntermediate)
             }
             _ => None,
         }
     }
 
     /// The switch destroys the old key, so the new signer has to work.
-    fn may_switch(&self, ca: &Ca, next: &Next, progress: Progress, now: Timestamp) -> bool {
+    fn may_switch(&self, ca: &Ca, next: &NextSigner, progress: RotationProgress, now: Timestamp) -> bool {
         let is_gone = next.switch_at.and(progress.unable_for).is_some_and(|time| time >= self.patience(ca));
         let cannot_wait = is_gone || Self::is_urgent(ca, now);
         let works = match next.signer {
@@ -203,28 +205,28 @@ impl Schedule {
     }
 
     /// Returns `None` when the step does not apply to the stage.
-    pub fn take(&self, step: Step, ca: &Ca, now: Timestamp) -> Result<Option<Ca>, pki::Error> {
+    pub fn take(&self, step: RotationStep, ca: &Ca, now: Timestamp) -> Result<Option<Ca>, PkiError> {
         let mut after = ca.clone();
         match (step, &ca.signer, &mut after.next) {
-            (Step::RenewIntermediate, CaSigner::BuiltIn { root, .. }, _) => {
+            (RotationStep::RenewIntermediate, CaSigner::BuiltIn { root, .. }, _) => {
                 after.signer = self.built_in(root.clone(), now)?;
             }
-            (Step::Begin, signer, _) if signer.roots().is_empty() => {
+            (RotationStep::Begin, signer, _) if signer.roots().is_empty() => {
                 after.signer = self.built_in(self.root(now)?, now)?;
             }
-            (Step::Begin, ..) => {
+            (RotationStep::Begin, ..) => {
                 let signer = CaSigner::BuiltIn { root: self.root(now)?, intermediate: None };
-                after.next = Some(Next { signer, switch_at: None });
+                after.next = Some(NextSigner { signer, switch_at: None });
             }
-            (Step::Schedule, _, Some(next)) => next.switch_at = Some(self.switch_time(ca, now)),
-            (Step::Switch, _, Some(Next { signer, .. })) => {
+            (RotationStep::Schedule, _, Some(next)) => next.switch_at = Some(self.switch_time(ca, now)),
+            (RotationStep::Switch, _, Some(NextSigner { signer, .. })) => {
                 let signer = match signer.clone() {
                     CaSigner::BuiltIn { root, .. } => self.built_in(root, now)?,
                     other => other,
                 };
                 after = self.switch(after, signer, now);
             }
-            (Step::Retire, ..) if ca.retiring.is_some() => {
+            (RotationStep::Retire, ..) if ca.retiring.is_some() => {
                 (after.retiring, after.former_token_key) = (None, None);
                 forget_issuers(&mut after, now);
             }
@@ -245,7 +247,7 @@ impl Schedule {
                 .as_ref()
                 .filter(|next| signer.roots().iter().all(|root| next.signer.roots().contains(root)));
             Ca {
-                next: Some(Next { switch_at: same_roots.and_then(|next| next.switch_at), signer }),
+                next: Some(NextSigner { switch_at: same_roots.and_then(|next| next.switch_at), signer }),
                 ..ca.clone()
             }
         };
@@ -288,11 +290,11 @@ impl Schedule {
         if self.is_serving { "Gatehouse Webhook" } else { "Gatehouse" }
     }
 
-    fn root(&self, now: Timestamp) -> Result<CaKeyPair, pki::Error> {
+    fn root(&self, now: Timestamp) -> Result<CaKeyPair, PkiError> {
         CaKeyPair::new_ca(&format!("{} Root", self.title()), None, self.root_lifetime, now)
     }
 
-    fn built_in(&self, root: CaKeyPair, now: Timestamp) -> Result<CaSigner, pki::Error> {
+    fn built_in(&self, root: CaKeyPair, now: Timestamp) -> Result<CaSigner, PkiError> {
         let title = format!("{} Intermediate", self.title());
         Ok(CaSigner::BuiltIn {
             intermediate: Some(CaKeyPair::new_ca(&title, Some(&root), self.intermediate_lifetime, now)?),
@@ -302,12 +304,12 @@ impl Schedule {
 }
 
 /// Whether the pending signer has to be renewed by its source. A built-in root is replaced before it comes to that.
-fn has_expired(next: &Next, now: Timestamp) -> bool {
+fn has_expired(next: &NextSigner, now: Timestamp) -> bool {
     matches!(next.signer, CaSigner::Key(_)) && next.signer.limit().is_some_and(|cert| cert.not_after <= now)
 }
 
 /// Whether the switch is held up by the new signer.
-pub fn awaits_signer(next: &Next, now: Timestamp) -> bool {
+pub fn awaits_signer(next: &NextSigner, now: Timestamp) -> bool {
     has_expired(next, now) || next.switch_at.is_some_and(|at| now >= at + Duration::from_secs(10))
 }
 
@@ -336,7 +338,7 @@ fn forget_issuers(ca: &mut Ca, now: Timestamp) {
 
 /// The stage in words, for Events and `gatehouse status`.
 pub fn describe(Stored { ca, deadline, .. }: &Stored) -> String {
-    let from = |next: &Next| match (&ca.signer, &next.signer) {
+    let from = |next: &NextSigner| match (&ca.signer, &next.signer) {
         (CaSigner::BuiltIn { .. }, CaSigner::BuiltIn { .. }) => String::new(),
         (_, signer) => format!(", for {signer}"),
     };
@@ -346,10 +348,10 @@ pub fn describe(Stored { ca, deadline, .. }: &Stored) -> String {
     };
     match (&ca.next, &ca.retiring) {
         (None, None) => "no rotation is under way".into(),
-        (Some(next @ Next { switch_at: None, .. }), _) => {
+        (Some(next @ NextSigner { switch_at: None, .. }), _) => {
             format!("a new root is being published{}", from(next))
         }
-        (Some(next @ Next { switch_at: Some(at), .. }), _) => {
+        (Some(next @ NextSigner { switch_at: Some(at), .. }), _) => {
             format!(
                 "a new root is published{}, and signs {}",
                 from(next),

@@ -8,9 +8,9 @@ use kube::{
 use serde_json::Value;
 
 use crate::{
-    apiserver_config::{self, Objects},
+    apiserver_config::{ApiserverConfigError, Objects},
     cli::print,
-    cluster,
+    cluster::ClusterError,
 };
 
 pub async fn apply(
@@ -18,7 +18,7 @@ pub async fn apply(
     namespace: &str,
     objects: &Objects,
     deployment: Option<&str>,
-    edit: impl Fn(&mut Value) -> Result<(), apiserver_config::Error>,
+    edit: impl Fn(&mut Value) -> Result<(), ApiserverConfigError>,
 ) -> Result<()> {
     let api = |group: &str, kind: &str| {
         let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, "v1", kind));
@@ -27,7 +27,7 @@ pub async fn apply(
     let deployments = api("apps", "Deployment");
     // This returns `None` if the Deployment is as it should be.
     let edited = async |name: &str| -> Result<Option<DynamicObject>> {
-        let before = serde_json::to_value(deployments.get(name).await.map_err(cluster::Error::from)?)?;
+        let before = serde_json::to_value(deployments.get(name).await.map_err(ClusterError::from)?)?;
         let mut after = before.clone();
         edit(&mut after)?;
         Ok(serde_json::from_value::<DynamicObject>(after.clone())
@@ -43,7 +43,7 @@ pub async fn apply(
         let outcome = match api("", kind)
             .create(&PostParams::default(), &serde_json::from_value(document)?)
             .await
-            .map_err(cluster::Error::from)
+            .map_err(ClusterError::from)
         {
             Err(error) if error.is_conflict() => "unchanged",
             created => created.map(|_| "created")?,
@@ -56,7 +56,7 @@ pub async fn apply(
     let mut attempts = 0..5;
     let outcome = loop {
         let Some(edited) = edited(name).await? else { break "unchanged" };
-        match deployments.replace(name, &PostParams::default(), &edited).await.map_err(cluster::Error::from) {
+        match deployments.replace(name, &PostParams::default(), &edited).await.map_err(ClusterError::from) {
             Err(error) if error.is_conflict() && attempts.next().is_some() => {}
             replaced => break replaced.map(|_| "configured")?,
         }

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use self::apply::apply;
-use super::{dns_label, input, print, target::Connection};
+use super::{dns_label, input, print, target::ConnectionArgs};
 use crate::{
     apiserver_config::{Folders, Objects, Plugins, inject},
     config::{self, yaml},
@@ -23,7 +23,7 @@ Examples:
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
-pub struct Args {
+pub struct ApiserverConfigArgs {
     /// The YAML file that lists the admission plugins, or - for standard input
     #[arg(short, long, value_name = "FILE")]
     filename: PathBuf,
@@ -49,10 +49,10 @@ pub struct Args {
     #[arg(long, value_name = "DIR")]
     output_dir: Option<PathBuf>,
     #[command(flatten)]
-    connection: Connection,
+    connection: ConnectionArgs,
 }
 
-pub async fn run(args: &Args) -> Result<()> {
+pub async fn run(args: &ApiserverConfigArgs) -> Result<()> {
     let plugins = input::read(&args.filename, config::MAX_SIZE, Plugins::parse)?;
     if let Some(dir) = &args.output_dir {
         return files::write(&plugins, dir);

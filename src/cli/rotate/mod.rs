@@ -9,13 +9,13 @@ use anyhow::{Context, Result, bail, ensure};
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep};
 
-use self::plan::Plan;
+use self::plan::RotationPlan;
 use super::{print, target::Target};
 use crate::{
     ca::{
-        Source, Stored,
+        SignerSource, Stored,
         notes::Note,
-        orders::{self, Refusal},
+        orders::{self, OrderRefusal},
         rotation::Schedule,
     },
     cluster::{Retry, Retryable, installed::Installed},
@@ -37,7 +37,7 @@ Follow the progress with `gatehouse status`.";
 #[derive(clap::Args)]
 #[command(after_help = HELP)]
 #[expect(clippy::struct_excessive_bools, reason = "they are flags")]
-pub struct Args {
+pub struct RotateArgs {
     /// Be done within this time, and end each stage as soon as everyone has followed; apps must reload or be restarted
     #[arg(long, value_name = "DURATION", value_parser = window)]
     within: Option<Duration>,
@@ -62,7 +62,7 @@ pub struct Rotation<'a> {
     pub installed: &'a Installed,
     pub config: &'a Config,
     pub store: &'a CaStore,
-    pub args: &'a Args,
+    pub args: &'a RotateArgs,
 }
 
 /// It is stored in whole seconds.
@@ -75,7 +75,7 @@ fn window(text: &str) -> Result<Duration, InvalidValue> {
 
 impl Rotation<'_> {
     pub async fn run(self) -> Result<()> {
-        let Args { within, dry_run, restart, intermediate, cancel, .. } = *self.args;
+        let RotateArgs { within, dry_run, restart, intermediate, cancel, .. } = *self.args;
         if cancel {
             self.order(dry_run, |stored| orders::cancel(stored, Timestamp::now())).await?;
             let verb = if dry_run { "would be" } else { "is" };
@@ -102,7 +102,7 @@ impl Rotation<'_> {
         if restart {
             // Past the switch there is no way back, so a missing right has to show before anything starts.
             let (planned, _) = self.order(true, order).await?;
-            self.check_rights(&Plan::make(self, &planned, !intermediate).await?).await?;
+            self.check_rights(&RotationPlan::make(self, &planned, !intermediate).await?).await?;
         }
         let (after, is_new) = self.order(dry_run, order).await?;
         match (dry_run, intermediate, is_new) {
@@ -119,7 +119,7 @@ impl Rotation<'_> {
 
     async fn finish(self, stored: &Stored, is_root: bool) -> Result<()> {
         let outcome = if self.args.dry_run { "nothing was changed" } else { "the operator carries on" };
-        let plan = Plan::make(self, stored, is_root)
+        let plan = RotationPlan::make(self, stored, is_root)
             .await
             .with_context(|| format!("{outcome}, but the pods can't be surveyed"))?;
         print(plan.to_string())?;
@@ -141,7 +141,7 @@ impl Rotation<'_> {
     async fn order<T>(
         self,
         is_dry_run: bool,
-        order: impl Fn(&mut Stored) -> Result<T, Refusal>,
+        order: impl Fn(&mut Stored) -> Result<T, OrderRefusal>,
     ) -> Result<(Stored, T)> {
         loop {
             let secret = self.store.get().await?;
@@ -164,10 +164,10 @@ impl Rotation<'_> {
     async fn await_intermediate(self, Stored { ca, .. }: &Stored) -> Result<bool> {
         let old = ca.signer.issuing_cert().context("there is no intermediate")?;
         let next_step = match ca.signer.source() {
-            Some(Source::Imported) => Some(
+            Some(SignerSource::Imported) => Some(
                 "have the new CSR from `gatehouse ca request` signed, and run `gatehouse ca import`".into(),
             ),
-            Some(Source::Supplied(name)) => {
+            Some(SignerSource::Supplied(name)) => {
                 Some(format!("put an intermediate with a new key in Secret `{name}`"))
             }
             _ => None,

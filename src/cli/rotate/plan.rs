@@ -30,7 +30,7 @@ use crate::{
     workload::consumer::{Lag, SETTLE, Standing},
 };
 
-pub struct Plan {
+pub struct RotationPlan {
     stages: Vec<Tally>,
     pace: Pace,
     restarts: bool,
@@ -61,7 +61,7 @@ impl Pace {
     }
 }
 
-impl Plan {
+impl RotationPlan {
     pub async fn make(rotation: Rotation<'_>, stored: &Stored, is_root: bool) -> Result<Self> {
         let Rotation { installed, config, args, .. } = rotation;
         let pace = match stored.deadline {
@@ -144,7 +144,7 @@ impl Plan {
     }
 }
 
-impl fmt::Display for Plan {
+impl fmt::Display for RotationPlan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (now, mut total) = (Timestamp::now(), Duration::ZERO);
         for (index, stage) in self.stages.iter().enumerate() {

@@ -7,7 +7,7 @@ use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep};
 
-use super::{Rotation, plan::Plan};
+use super::{Rotation, plan::RotationPlan};
 use crate::{
     ca::{Stored, goal::Goal},
     cli::print,
@@ -43,7 +43,7 @@ impl Said {
 }
 
 impl Rotation<'_> {
-    pub(super) async fn check_rights(self, plan: &Plan) -> Result<()> {
+    pub(super) async fn check_rights(self, plan: &RotationPlan) -> Result<()> {
         let mut namespaces = BTreeSet::new();
         for pod in plan.evictable.iter().filter(|pod| namespaces.insert(&pod.namespace)) {
             if let Err(error) = pods::evict(&self.installed.client, pod, true).await

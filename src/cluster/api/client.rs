@@ -15,7 +15,7 @@ use kube::{
 use tokio::time::{Instant, sleep_until, timeout_at};
 use tower::{BoxError, ServiceBuilder};
 
-use super::error::{Error, Result};
+use super::error::ClusterError;
 use crate::https::retry_after;
 
 /// The API server's own limit. It reads a page whole before it answers, and a team can make that take long. A list
@@ -40,21 +40,21 @@ struct Paced {
     page_deadline: Duration,
 }
 
-pub async fn infer_config() -> Result<kube::Config> {
-    kube::Config::infer().await.map_err(|error| Error::NoCluster(Box::new(error)))
+pub async fn infer_config() -> Result<kube::Config, ClusterError> {
+    kube::Config::infer().await.map_err(|error| ClusterError::NoCluster(Box::new(error)))
 }
 
 /// A client with its own connections, on which no call waits longer than `deadline` for an answer.
-pub fn connect(config: &kube::Config, deadline: Duration) -> Result<Client> {
+pub fn connect(config: &kube::Config, deadline: Duration) -> Result<Client, ClusterError> {
     paced(config, deadline, deadline)
 }
 
 /// The same for work that lists the whole cluster, except that a page of a list may take longer.
-pub fn connect_for_lists(config: &kube::Config, deadline: Duration) -> Result<Client> {
+pub fn connect_for_lists(config: &kube::Config, deadline: Duration) -> Result<Client, ClusterError> {
     paced(config, deadline, PAGE_DEADLINE)
 }
 
-fn paced(config: &kube::Config, deadline: Duration, page_deadline: Duration) -> Result<Client> {
+fn paced(config: &kube::Config, deadline: Duration, page_deadline: Duration) -> Result<Client, ClusterError> {
     let paced = Arc::new(Paced { inner: transport(config, deadline)?, deadline, page_deadline });
     Ok(Client::new(tower::service_fn(move |request| paced.clone().send(request)), &config.default_namespace))
 }

@@ -4,10 +4,8 @@ use kube::core::Status;
 
 use crate::telemetry::with_causes;
 
-pub type Result<T, E = Error> = std::result::Result<T, E>;
-
 #[derive(Debug, thiserror::Error)]
-pub enum Error {
+pub enum ClusterError {
     /// The API server said no.
     #[error("{}", .0.message.trim())]
     Refused(Box<Status>),
@@ -37,7 +35,7 @@ pub trait Retryable: std::error::Error + Send + Sync + 'static {
     fn retry(&self) -> Retry;
 }
 
-impl Error {
+impl ClusterError {
     /// The HTTP status of the API server's answer, if there was one.
     pub fn code(&self) -> Option<u16> {
         if let Self::Refused(status) = self { Some(status.code) } else { None }
@@ -57,7 +55,7 @@ impl Error {
     }
 }
 
-impl Retryable for Error {
+impl Retryable for ClusterError {
     fn retry(&self) -> Retry {
         match self {
             _ if self.is_conflict() => Retry::AtOnce,
@@ -67,7 +65,7 @@ impl Retryable for Error {
     }
 }
 
-impl From<kube::Error> for Error {
+impl From<kube::Error> for ClusterError {
     fn from(error: kube::Error) -> Self {
         match error {
             kube::Error::Api(status) => Self::Refused(status),
@@ -77,7 +75,7 @@ impl From<kube::Error> for Error {
 }
 
 /// Turns "not found" into `None`.
-pub fn found<T>(result: Result<T, impl Into<Error>>) -> Result<Option<T>> {
+pub fn found<T>(result: Result<T, impl Into<ClusterError>>) -> Result<Option<T>, ClusterError> {
     match result.map_err(Into::into) {
         Err(error) if error.is_not_found() => Ok(None),
         other => other.map(Some),

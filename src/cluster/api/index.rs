@@ -18,9 +18,9 @@ pub struct Key {
     pub name: Arc<str>,
 }
 
-pub struct Index<V>(Mutex<State<V>>);
+pub struct Index<V>(Mutex<IndexState<V>>);
 
-struct State<V> {
+struct IndexState<V> {
     entries: BTreeMap<Key, V>,
     /// The keys that the list under way has not had yet.
     unlisted: BTreeSet<Key>,
@@ -29,14 +29,14 @@ struct State<V> {
 
 /// An object that has changed, and its entry before and after. At least one of the two exists.
 #[derive(Debug, PartialEq)]
-pub struct Change<V> {
+pub struct IndexChange<V> {
     pub key: Key,
     pub entries: [Option<V>; 2],
 }
 
 impl<V> Default for Index<V> {
     fn default() -> Self {
-        Self(State { entries: [].into(), unlisted: [].into(), is_complete: false }.into())
+        Self(IndexState { entries: [].into(), unlisted: [].into(), is_complete: false }.into())
     }
 }
 
@@ -46,11 +46,15 @@ impl<V: Clone> Index<V> {
         &self,
         events: impl Stream<Item = Event<K>>,
         summarize: impl Fn(K) -> Option<V>,
-    ) -> impl Stream<Item = Change<V>> {
+    ) -> impl Stream<Item = IndexChange<V>> {
         events.flat_map(move |event| stream::iter(self.apply(event, &summarize)))
     }
 
-    pub fn apply<K: Resource>(&self, event: Event<K>, summarize: impl Fn(K) -> Option<V>) -> Vec<Change<V>> {
+    pub fn apply<K: Resource>(
+        &self,
+        event: Event<K>,
+        summarize: impl Fn(K) -> Option<V>,
+    ) -> Vec<IndexChange<V>> {
         match event {
             Event::Init => {
                 let known = self.keys().into_iter().collect();
@@ -108,14 +112,14 @@ impl<V: Clone> Index<V> {
             .collect()
     }
 
-    fn set(&self, key: Key, after: Option<V>) -> Option<Change<V>> {
-        let State { entries, unlisted, .. } = &mut *self.0.lock();
+    fn set(&self, key: Key, after: Option<V>) -> Option<IndexChange<V>> {
+        let IndexState { entries, unlisted, .. } = &mut *self.0.lock();
         unlisted.remove(&key);
         let before = match after.clone() {
             Some(entry) => entries.insert(key.clone(), entry),
             None => entries.remove(&key),
         };
-        (before.is_some() || after.is_some()).then_some(Change { key, entries: [before, after] })
+        (before.is_some() || after.is_some()).then_some(IndexChange { key, entries: [before, after] })
     }
 }
 
@@ -149,7 +153,7 @@ mod tests {
                 .unwrap()
         };
         let change = |name, entries: [Option<&str>; 2]| {
-            vec![Change { key: Key::new("shop", name), entries: entries.map(|it| it.map(String::from)) }]
+            vec![IndexChange { key: Key::new("shop", name), entries: entries.map(|it| it.map(String::from)) }]
         };
         let index = Index::default();
         for (step, (event, expected, is_complete)) in [

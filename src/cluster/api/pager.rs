@@ -9,7 +9,7 @@ use kube::{
 };
 use serde::de::DeserializeOwned;
 
-use super::error::Result;
+use super::error::ClusterError;
 
 /// A list takes this many times the memory that a shape keeps of one object.
 pub const PAGE_SIZE: u32 = 100;
@@ -17,7 +17,7 @@ pub const PAGE_SIZE: u32 = 100;
 pub fn listed<K: Clone + DeserializeOwned + Debug>(
     api: Api<K>,
     params: ListParams,
-) -> impl Stream<Item = Result<K>> {
+) -> impl Stream<Item = Result<K, ClusterError>> {
     paged(params, move |params| {
         let api = api.clone();
         async move { Ok(api.list(&params).await?) }
@@ -25,15 +25,15 @@ pub fn listed<K: Clone + DeserializeOwned + Debug>(
 }
 
 /// Calls `fetch` for each page.
-pub fn paged<T: Clone, F: Future<Output = Result<ObjectList<T>>>>(
+pub fn paged<T: Clone, F: Future<Output = Result<ObjectList<T>, ClusterError>>>(
     params: ListParams,
     fetch: impl Fn(ListParams) -> F,
-) -> impl Stream<Item = Result<T>> {
+) -> impl Stream<Item = Result<T, ClusterError>> {
     let first = ListParams { limit: params.limit.or(Some(PAGE_SIZE)), ..params };
     let pages = stream::try_unfold(Some(first), move |params| {
         let request = params.map(|params| (fetch(params.clone()), params));
         async move {
-            let Some((page, params)) = request else { return Result::<_>::Ok(None) };
+            let Some((page, params)) = request else { return Ok::<_, ClusterError>(None) };
             let page = page.await?;
             let token = page.metadata.continue_.filter(|token| !token.is_empty());
             Ok(Some((

@@ -11,11 +11,11 @@ use kube::{
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Map, Value, json};
 
-use super::error::{Result, found};
+use super::error::{ClusterError, found};
 use crate::wellknown::FIELD_MANAGER;
 
 /// Creates the object if there was none. Fails with a conflict if it is no longer as in `before`.
-pub async fn write<K>(api: &Api<K>, before: Option<&K>, after: &K) -> Result<K>
+pub async fn write<K>(api: &Api<K>, before: Option<&K>, after: &K) -> Result<K, ClusterError>
 where
     K: Resource + Clone + Debug + Serialize + DeserializeOwned,
 {
@@ -31,7 +31,7 @@ where
 pub async fn delete_unchanged<K: Clone + DeserializeOwned + Debug>(
     api: &Api<K>,
     seen: &ObjectMeta,
-) -> Result<bool> {
+) -> Result<bool, ClusterError> {
     let preconditions =
         Preconditions { uid: seen.uid.clone(), resource_version: seen.resource_version.clone() };
     let params = DeleteParams::default().preconditions(preconditions);

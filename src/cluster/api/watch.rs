@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
 use tracing::{debug, warn};
 
-use super::{error::Error, pager::PAGE_SIZE};
+use super::{error::ClusterError, pager::PAGE_SIZE};
 use crate::telemetry::with_causes;
 
 static START_OVER: Notify = Notify::const_new();
@@ -62,7 +62,7 @@ fn log(what: &str, error: watcher::Error) {
     use watcher::Error::{InitialListFailed, WatchFailed, WatchStartFailed};
     match error {
         InitialListFailed(error) | WatchStartFailed(error) | WatchFailed(error) => {
-            warn!("can't watch {what}: {}", Error::from(error));
+            warn!("can't watch {what}: {}", ClusterError::from(error));
         }
         // An expired watch is routine: the watcher lists again.
         watcher::Error::WatchError(status) if status.code == 410 => debug!("the watch of {what} has expired"),

@@ -5,10 +5,10 @@ use libyaml_safer::{Emitter, Encoding, Event, MappingStyle, ScalarStyle, Sequenc
 use serde::Serialize;
 use serde_json::Value;
 
-use super::Error;
+use super::YamlError;
 
 /// Writes one document, with its keys in alphabetical order.
-pub fn to_string(value: &impl Serialize) -> Result<String, Error> {
+pub fn to_string(value: &impl Serialize) -> Result<String, YamlError> {
     let mut events = vec![Event::stream_start(Encoding::Utf8), Event::document_start(None, &[], true)];
     add_events(&serde_json::to_value(value)?, &mut events);
     // The end of the stream would add a `...` after some block scalars.
@@ -21,10 +21,12 @@ pub fn to_string(value: &impl Serialize) -> Result<String, Error> {
     emitter.set_width(-1);
     events.into_iter().try_for_each(|event| emitter.emit(event))?;
     drop(emitter);
-    String::from_utf8(text).map_err(|_| Error::Encoding)
+    String::from_utf8(text).map_err(|_| YamlError::Encoding)
 }
 
-pub fn to_stream<'a, T: Serialize + 'a>(values: impl IntoIterator<Item = &'a T>) -> Result<String, Error> {
+pub fn to_stream<'a, T: Serialize + 'a>(
+    values: impl IntoIterator<Item = &'a T>,
+) -> Result<String, YamlError> {
     Ok(values.into_iter().map(to_string).collect::<Result<Vec<_>, _>>()?.join("---\n"))
 }
 

@@ -10,10 +10,10 @@ mod older;
 mod split;
 
 pub use emit::{to_stream, to_string};
-pub use split::{Source, split};
+pub use split::{DocumentText, split};
 
 #[derive(Debug, thiserror::Error)]
-pub enum Error {
+pub enum YamlError {
     #[error("the text is not UTF-8; save it as UTF-8")]
     Encoding,
     #[error("not valid YAML: {0}")]
@@ -34,9 +34,9 @@ pub enum Error {
     Emit(#[from] libyaml_safer::Error),
 }
 
-pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, Error> {
+pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, YamlError> {
     let (text, _, damaged) = encoding_rs::UTF_8.decode(bytes);
-    if damaged { Err(Error::Encoding) } else { Ok(text) }
+    if damaged { Err(YamlError::Encoding) } else { Ok(text) }
 }
 
 /// Replaces each `List` with its items, as kubectl does.
@@ -48,7 +48,7 @@ pub fn objects(documents: Vec<Value>) -> impl Iterator<Item = Value> {
 }
 
 /// Reads every document that is not empty.
-pub fn documents(bytes: &[u8]) -> Result<Vec<Value>, Error> {
+pub fn documents(bytes: &[u8]) -> Result<Vec<Value>, YamlError> {
     let text = decode(bytes)?;
     // Most JSON is YAML too, but not an escaped emoji, nor one object after another.
     if let Ok(mut values) =
@@ -65,7 +65,7 @@ pub fn documents(bytes: &[u8]) -> Result<Vec<Value>, Error> {
         while has_merge_key(&yaml) {
             yaml.apply_merge()?;
         }
-        let mut json = serde_json::to_value(yaml).map_err(Error::NotJson)?;
+        let mut json = serde_json::to_value(yaml).map_err(YamlError::NotJson)?;
         read_octal_modes(&mut json);
         documents.extend((!json.is_null()).then_some(json));
     }
@@ -73,21 +73,21 @@ pub fn documents(bytes: &[u8]) -> Result<Vec<Value>, Error> {
 }
 
 /// Reads documents that are passed on to Kubernetes, for which an unquoted `yes` is a boolean and `0644` a number.
-pub fn manifests(text: &str) -> Result<Vec<Value>, Error> {
+pub fn manifests(text: &str) -> Result<Vec<Value>, YamlError> {
     let as_written = documents(text.as_bytes())?;
     older::respell(text).map_or(Ok(as_written), |text| documents(text.as_bytes()))
 }
 
 /// Reads a settings file. Its documents are merged, and a key with no value counts as absent.
-pub fn settings<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Error> {
+pub fn settings<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, YamlError> {
     let mut merged = serde_json::Map::new();
     for document in documents(bytes)? {
         let Value::Object(entries) = document else {
-            return Err(Error::NotAMap);
+            return Err(YamlError::NotAMap);
         };
         for (key, value) in entries {
             if merged.insert(key.clone(), value).is_some() {
-                return Err(Error::RepeatedKey(key));
+                return Err(YamlError::RepeatedKey(key));
             }
         }
     }
@@ -100,13 +100,13 @@ pub fn settings<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Error> {
     let mut note = |path: serde_ignored::Path<'_>| unknown.push(path.to_string().replace(".?", ""));
     let settings = serde_path_to_error::deserialize(serde_ignored::Deserializer::new(&merged, &mut note));
     if !unknown.is_empty() {
-        return Err(Error::UnknownKeys(unknown));
+        return Err(YamlError::UnknownKeys(unknown));
     }
     settings.map_err(located)
 }
 
 /// Reads a part of a manifest. Here too, a key with no value counts as absent. An error names the field.
-pub fn typed<T: DeserializeOwned>(value: &Value) -> Result<T, Error> {
+pub fn typed<T: DeserializeOwned>(value: &Value) -> Result<T, YamlError> {
     let mut value = value.clone();
     drop_nulls(&mut value);
     serde_path_to_error::deserialize(value).map_err(located)
@@ -157,10 +157,10 @@ fn drop_nulls(value: &mut Value) {
     }
 }
 
-fn located(error: serde_path_to_error::Error<serde_json::Error>) -> Error {
+fn located(error: serde_path_to_error::Error<serde_json::Error>) -> YamlError {
     match error.path().iter().next() {
-        Some(_) => Error::Field { path: error.path().to_string(), source: error.into_inner() },
-        None => Error::Json(error.into_inner()),
+        Some(_) => YamlError::Field { path: error.path().to_string(), source: error.into_inner() },
+        None => YamlError::Json(error.into_inner()),
     }
 }
 

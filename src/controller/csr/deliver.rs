@@ -8,17 +8,17 @@ use kube::{
     api::{ApiResource, DynamicObject, GroupVersionKind},
 };
 
-use super::pass::{Pass, RECHECK_INTERVAL, StepError, age};
+use super::pass::{CsrPass, RECHECK_INTERVAL, StepError, age};
 use crate::{
     cluster::{
-        self, Result,
+        self, ClusterError,
         api::{fields, patch},
     },
     issuance::csr::OwnedCsr,
     pki::Cert,
     policy::{
         csr::{Destination, Violation},
-        csr_delivery::{self, Facts},
+        csr_delivery::{self, DeliveryFacts},
     },
     telemetry::metrics,
     wellknown::SIGNER,
@@ -28,7 +28,7 @@ use crate::{
 /// The condition of a CSR that stays after its delivery. Its message is where it went.
 const DELIVERED: &str = "Delivered";
 
-impl Pass<'_> {
+impl CsrPass<'_> {
     /// Delivers a CSR that got its certificate in an earlier pass, or from another signer.
     pub(super) async fn deliver_issued(
         &mut self,
@@ -65,7 +65,7 @@ impl Pass<'_> {
         } else {
             Cert::all_from_pem(certificate).unwrap_or_default().into_iter().skip(1).collect()
         };
-        let plan = csr_delivery::plan(&Facts {
+        let plan = csr_delivery::plan(&DeliveryFacts {
             destination: &destination,
             csr_uid: &self.csr.uid().unwrap_or_default(),
             certificate,
@@ -111,7 +111,7 @@ impl Pass<'_> {
     }
 
     /// The QuarksSecret, if it is named and exists. A reference to nothing would get the Secret deleted.
-    async fn owner(&self, destination: &Destination) -> Result<Option<OwnerReference>> {
+    async fn owner(&self, destination: &Destination) -> Result<Option<OwnerReference>, ClusterError> {
         let Some(name) = &destination.owner else { return Ok(None) };
         let kind = ApiResource::from_gvk(&GroupVersionKind::gvk(
             "quarks.cloudfoundry.org",

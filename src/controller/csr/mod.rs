@@ -19,8 +19,8 @@ use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
 use kube::Client;
 use tracing::warn;
 
-use self::pass::{Pass, StepError};
-use super::queue::{self, Next};
+use self::pass::{CsrPass, StepError};
+use super::queue::{self, Requeue};
 use crate::{
     cluster::{
         api::{
@@ -41,7 +41,7 @@ const PAGE_SIZE: u32 = 25;
 /// The size is measured as JSON. A larger CSR is read again when its turn comes.
 const MAX_CACHED: usize = 12 << 10;
 
-pub struct Reconciler {
+pub struct CsrReconciler {
     pub client: Client,
     pub issuance: Issuance,
     pub monitored_id: String,
@@ -52,32 +52,32 @@ pub struct Reconciler {
 }
 
 /// A CSR of ours.
-struct Entry {
+struct WatchedCsr {
     /// CSRs have no namespace, so their authors take turns. The ServiceAccounts of a namespace count as one.
     author: String,
     csr: Option<Box<CertificateSigningRequest>>,
 }
 
-pub async fn run(reconciler: Reconciler) -> Infallible {
+pub async fn run(reconciler: CsrReconciler) -> Infallible {
     // Ownership is in annotations, which no selector can match.
     let events = watch::objects(fields::CSR.all(&reconciler.client), watch::all().page_size(PAGE_SIZE));
     let ours = Index::default();
-    let changes = ours.follow(events, |csr| reconciler.is_ours(&csr).then(|| Entry::of(csr).into()));
+    let changes = ours.follow(events, |csr| reconciler.is_ours(&csr).then(|| WatchedCsr::of(csr).into()));
     let changes = changes.filter_map(|change| {
-        let [_, entry]: [Option<Rc<Entry>>; 2] = change.entries;
+        let [_, entry]: [Option<Rc<WatchedCsr>>; 2] = change.entries;
         ready(entry.map(|entry| Key::new(&entry.author, &change.key.name)))
     });
     let reconcile = async |Key { name, .. }: &Key| {
-        let Some(entry) = ours.get(&Key::new("", name)) else { return Next::OnChange };
+        let Some(entry) = ours.get(&Key::new("", name)) else { return Requeue::OnChange };
         reconciler.reconcile(name, &entry).await.unwrap_or_else(|error| {
             warn!(csr = &**name, "will try the CSR again: {error}");
-            Next::Retry
+            Requeue::Retry
         })
     };
     queue::run(changes, CONCURRENCY, reconcile).await
 }
 
-impl Entry {
+impl WatchedCsr {
     fn of(csr: CertificateSigningRequest) -> Self {
         let user = csr.spec.username.as_deref().unwrap_or_default();
         let team = user.rsplit_once(':').filter(|_| user.starts_with("system:serviceaccount:"));
@@ -86,13 +86,13 @@ impl Entry {
     }
 }
 
-impl Reconciler {
+impl CsrReconciler {
     fn is_ours(&self, csr: &CertificateSigningRequest) -> bool {
         csr.metadata.deletion_timestamp.is_none()
             && (policy::csr::is_owned(&csr.metadata, &self.monitored_id) || policy::csr::is_plain(csr))
     }
 
-    async fn reconcile(&self, name: &str, entry: &Entry) -> Result<Next, StepError> {
+    async fn reconcile(&self, name: &str, entry: &WatchedCsr) -> Result<Requeue, StepError> {
         let csr = match entry.csr.clone() {
             Some(csr) => Some(*csr),
             None => fields::CSR.all(&self.client).get_opt(name).await?,
@@ -100,8 +100,8 @@ impl Reconciler {
         let Some(csr) = csr.filter(|csr| {
             self.is_ours(csr) && !self.superseded.contains(&csr.metadata.resource_version, Instant::now())
         }) else {
-            return Ok(Next::OnChange);
+            return Ok(Requeue::OnChange);
         };
-        Ok(Pass::new(self, csr).run().await?.map_or(Next::OnChange, Next::After))
+        Ok(CsrPass::new(self, csr).run().await?.map_or(Requeue::OnChange, Requeue::After))
     }
 }

@@ -14,15 +14,15 @@ use k8s_openapi::{
 use kube::{Api, Resource, ResourceExt, api::Patch};
 use serde_json::json;
 
-use super::Reconciler;
+use super::CsrReconciler;
 use crate::{
     cluster::{
-        self,
+        ClusterError,
         api::{fields, patch},
         events::Events,
     },
     issuance::{
-        self, ErrorKind,
+        ErrorKind, IssuanceError,
         csr::{ApprovedCsr, Checked, OwnedCsr, author_may_write},
     },
     pki::{Cert, Subject},
@@ -35,8 +35,8 @@ use crate::{
 /// The least wait for something that we don't watch, such as a key Secret or a right.
 pub(super) const RECHECK_INTERVAL: Duration = Duration::from_secs(30);
 
-pub struct Pass<'a> {
-    pub(super) reconciler: &'a Reconciler,
+pub struct CsrPass<'a> {
+    pub(super) reconciler: &'a CsrReconciler,
     /// This is the CSR as of our last write.
     pub(super) csr: CertificateSigningRequest,
     pub(super) events: Events,
@@ -46,11 +46,11 @@ pub struct Pass<'a> {
 #[derive(Debug, thiserror::Error)]
 pub enum StepError {
     #[error(transparent)]
-    Issuance(#[from] issuance::Error),
+    Issuance(#[from] IssuanceError),
     #[error(transparent)]
     Violation(#[from] Violation),
     #[error(transparent)]
-    Api(#[from] cluster::Error),
+    Api(#[from] ClusterError),
 }
 
 impl From<kube::Error> for StepError {
@@ -70,8 +70,8 @@ impl StepError {
     }
 }
 
-impl<'a> Pass<'a> {
-    pub fn new(reconciler: &'a Reconciler, csr: CertificateSigningRequest) -> Self {
+impl<'a> CsrPass<'a> {
+    pub fn new(reconciler: &'a CsrReconciler, csr: CertificateSigningRequest) -> Self {
         Self { events: reconciler.events.about(csr.object_ref(&())), reconciler, csr }
     }
 
@@ -141,7 +141,7 @@ impl<'a> Pass<'a> {
         self.deliver(checked.target).await
     }
 
-    async fn store(&mut self, chain: &[Cert], checked: &Checked) -> cluster::Result<()> {
+    async fn store(&mut self, chain: &[Cert], checked: &Checked) -> Result<(), ClusterError> {
         self.csr.status.get_or_insert_default().certificate = Some(ByteString(Cert::bundle(chain).into()));
         self.write("status").await?;
         metrics::csr_decision("signed");
@@ -181,7 +181,7 @@ impl<'a> Pass<'a> {
         }
     }
 
-    async fn approve(&mut self, subject: &Subject) -> cluster::Result<()> {
+    async fn approve(&mut self, subject: &Subject) -> Result<(), ClusterError> {
         let note =
             message(&format!("{} may have {subject}", self.csr.spec.username.as_deref().unwrap_or_default()));
         self.set_condition("Approved", "AutoApproved", &note).await?;
@@ -203,7 +203,7 @@ impl<'a> Pass<'a> {
         type_: &str,
         reason: &str,
         message: &str,
-    ) -> cluster::Result<()> {
+    ) -> Result<(), ClusterError> {
         let conditions = self.csr.status.get_or_insert_default().conditions.get_or_insert_default();
         conditions.retain(|condition| condition.type_ != type_);
         conditions.push(CertificateSigningRequestCondition {
@@ -218,7 +218,7 @@ impl<'a> Pass<'a> {
         self.write(if type_ == "Failed" { "status" } else { "approval" }).await
     }
 
-    async fn write(&mut self, subresource: &str) -> cluster::Result<()> {
+    async fn write(&mut self, subresource: &str) -> Result<(), ClusterError> {
         let change =
             json!({"metadata": {"resourceVersion": self.csr.resource_version()}, "status": self.csr.status});
         let written = self

@@ -24,7 +24,7 @@ const LONGEST_WAIT: Duration = Duration::from_hours(12);
 
 /// When to reconcile an object again, if it does not change before then.
 #[derive(Clone, Copy)]
-pub enum Next {
+pub enum Requeue {
     OnChange,
     After(Duration),
     /// The delay doubles with each failure in a row.
@@ -35,7 +35,7 @@ pub enum Next {
 pub async fn run(
     changes: impl Stream<Item = Key>,
     concurrency: usize,
-    reconcile: impl AsyncFn(&Key) -> Next,
+    reconcile: impl AsyncFn(&Key) -> Requeue,
 ) -> Infallible {
     let (mut changes, reconcile) = (pin!(changes.fuse()), &reconcile);
     let (mut turns, mut running) = (Turns::new(concurrency), FuturesUnordered::new());
@@ -68,19 +68,19 @@ impl Timers {
         key
     }
 
-    fn set(&mut self, key: Key, next: Next) {
+    fn set(&mut self, key: Key, next: Requeue) {
         let (timer, mut backoff) = self.by_key.remove(&key).unwrap_or_default();
         timer.map(|timer| self.queue.try_remove(&timer));
         let (delay, backoff) = match next {
-            Next::OnChange => return,
-            Next::After(delay) => (delay.min(LONGEST_WAIT), Backoff::default()),
-            Next::Retry => (backoff.next_delay(), backoff),
+            Requeue::OnChange => return,
+            Requeue::After(delay) => (delay.min(LONGEST_WAIT), Backoff::default()),
+            Requeue::Retry => (backoff.next_delay(), backoff),
         };
         self.by_key.insert(key.clone(), (Some(self.queue.insert(key, delay)), backoff));
     }
 }
 
-impl Next {
+impl Requeue {
     pub fn at(time: Timestamp) -> Self {
         Self::After(time.duration_since(Timestamp::now()).try_into().unwrap_or_default())
     }
@@ -105,14 +105,14 @@ mod tests {
             );
         };
         for millis in [250, 500, 1000, 2000, 4000, 8000, 16000].into_iter().chain([30000; 40]) {
-            assert_about(&failing, Next::Retry, millis);
+            assert_about(&failing, Requeue::Retry, millis);
         }
-        assert_about(&other, Next::Retry, 250);
-        assert_about(&failing, Next::After(Duration::MAX), LONGEST_WAIT.as_millis());
-        assert_about(&failing, Next::Retry, 250);
+        assert_about(&other, Requeue::Retry, 250);
+        assert_about(&failing, Requeue::After(Duration::MAX), LONGEST_WAIT.as_millis());
+        assert_about(&failing, Requeue::Retry, 250);
 
         for key in [failing, other] {
-            timers.set(key, Next::OnChange);
+            timers.set(key, Requeue::OnChange);
         }
         assert!(timers.queue.is_empty() && timers.by_key.is_empty());
     }

@@ -14,12 +14,12 @@ use tokio::sync::OnceCell;
 
 use crate::{
     cluster::{
-        Result,
+        ClusterError,
         api::{fields, pager::listed},
         ca_bundles,
     },
     pki::Cert,
-    workload::secret::dependents::{Change, Dependent, Verdict},
+    workload::secret::dependents::{Dependent, PlannedTakeover, TakeoverVerdict},
 };
 
 /// A team can start any number of takeovers, so they share each list for this long.
@@ -42,7 +42,11 @@ impl Dependents {
         Self { client, has_ca_injection, lists: HashMap::new().into() }
     }
 
-    pub async fn judge(&self, change: &Change<'_>, our_root: &Cert) -> Result<Verdict> {
+    pub async fn judge(
+        &self,
+        change: &PlannedTakeover<'_>,
+        our_root: &Cert,
+    ) -> Result<TakeoverVerdict, ClusterError> {
         let mut lists = Vec::new();
         for namespace in self.has_ca_injection.then_some(None).into_iter().chain([change.secret.namespace()])
         {
@@ -65,7 +69,7 @@ impl Dependents {
         lists.entry(namespace).or_default().clone()
     }
 
-    async fn read(&self, namespace: Option<&str>, our_root: &Cert) -> Result<Vec<Dependent>> {
+    async fn read(&self, namespace: Option<&str>, our_root: &Cert) -> Result<Vec<Dependent>, ClusterError> {
         let Some(namespace) = namespace else { return ca_bundles::dependents(&self.client, our_root).await };
         let api = fields::SECRET_CERTIFICATES.within::<Secret>(&self.client, namespace);
         let secrets = listed(api, ListParams::default().limit(10)).take(MAX_PER_NAMESPACE);

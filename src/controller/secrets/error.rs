@@ -1,25 +1,25 @@
 //! Why a Secret is not as it should be.
 
 use crate::{
-    cluster::{self, secrets::NameTaken},
+    cluster::{ClusterError, secrets::NameTaken},
     controller::write_limit::TooManyWrites,
-    files,
-    issuance::{self, ErrorKind},
+    files::FilesError,
+    issuance::{ErrorKind, IssuanceError},
     policy::Denial,
     text::{cut, quote},
     workload::secret::dependents::Waiting,
 };
 
 #[derive(Debug, thiserror::Error)]
-pub enum Error {
+pub enum SecretError {
     #[error(transparent)]
     Annotation(#[from] Denial),
     #[error(transparent)]
     NameTaken(#[from] NameTaken),
     #[error(transparent)]
-    Issuance(#[from] issuance::Error),
+    Issuance(#[from] IssuanceError),
     #[error(transparent)]
-    Files(#[from] files::Error),
+    Files(#[from] FilesError),
     #[error(
         "the Secret is immutable, so it can get neither a new certificate nor a new root; replace it with one that is not"
     )]
@@ -31,16 +31,16 @@ pub enum Error {
     #[error("can't keep the Secret up to date: {0}")]
     TooManyWrites(#[from] TooManyWrites),
     #[error("can't read or write the Secret: {0}")]
-    Api(#[from] cluster::Error),
+    Api(#[from] ClusterError),
 }
 
-impl From<kube::Error> for Error {
+impl From<kube::Error> for SecretError {
     fn from(error: kube::Error) -> Self {
         Self::Api(error.into())
     }
 }
 
-impl Error {
+impl SecretError {
     pub fn is_refusal(&self) -> bool {
         match self {
             Self::Annotation(_) | Self::Immutable | Self::Type(_) => true,

@@ -23,9 +23,9 @@ use kube::{
 use kube_runtime::watcher::Event;
 use tokio_stream::wrappers::WatchStream;
 
-use self::{dependents::Dependents, error::Error, pass::Pass};
+use self::{dependents::Dependents, error::SecretError, pass::SecretPass};
 use super::{
-    queue::{self, Next},
+    queue::{self, Requeue},
     write_limit::WriteLimit,
 };
 use crate::{
@@ -44,7 +44,7 @@ use crate::{
     wellknown::is_dns_label,
     workload::{
         annotations,
-        secret::{self, Asker, Contents, Owner, Service},
+        secret::{self, Asker, Contents, SecretOwner, Service},
     },
 };
 
@@ -57,7 +57,7 @@ type Asking = Index<Rc<str>>;
 /// When the Secret next needs a write, if ever.
 type Due = Option<Timestamp>;
 
-pub struct Reconciler {
+pub struct SecretReconciler {
     client: Client,
     issuance: Issuance,
     events: Events,
@@ -67,7 +67,7 @@ pub struct Reconciler {
     unwritten: RefCell<HashMap<Box<str>, (Key, Contents)>>,
 }
 
-impl Reconciler {
+impl SecretReconciler {
     pub fn new(client: Client, issuance: Issuance, events: Events, has_ca_injection: bool) -> Self {
         let (writes, unwritten) = Default::default();
         Self {
@@ -87,7 +87,7 @@ impl Reconciler {
         let edits = self.follow(&asking, labeled, secret::asks_for_itself);
         let changes = stream::select(edits, self.affected(&asking, issuer, rules));
         let reconcile = async |key: &Key| {
-            let Some(uid) = asking.get(key) else { return Next::OnChange };
+            let Some(uid) = asking.get(key) else { return Requeue::OnChange };
             let events = self.events.about_core("Secret", &key.namespace, &key.name, &uid);
             next(Box::pin(self.keep_secret(key, &events)).await, &events).await
         };
@@ -105,7 +105,7 @@ impl Reconciler {
         let made = fields::SECRET_OWNER.all::<PartialObjectMeta<Secret>>(&self.client);
         let made = watch::objects(made, watch::all().labels(&secrets::of_services()));
         let made = owners.follow(made, |secret| match secret::owner(&secret.metadata) {
-            Owner::Service(name) if is_dns_label(name) && !secret::is_copy(&secret.metadata) => {
+            SecretOwner::Service(name) if is_dns_label(name) && !secret::is_copy(&secret.metadata) => {
                 Some(name.into())
             }
             _ => None,
@@ -155,22 +155,22 @@ impl Reconciler {
         stream::select(in_enabled, settings.map(|()| asking.keys())).flat_map(stream::iter)
     }
 
-    async fn keep_secret(&self, key: &Key, events: &Events) -> Result<Due, Error> {
+    async fn keep_secret(&self, key: &Key, events: &Events) -> Result<Due, SecretError> {
         let found =
             fields::TLS_SECRET.within::<Secret>(&self.client, &key.namespace).get_opt(&key.name).await?;
         let Some(found) = found.filter(|it| secret::asks_for_itself(&it.metadata)) else { return Ok(None) };
         let asker = Asker::of_secret(&found.metadata);
-        if secret::owner(&found.metadata) != Owner::Itself {
+        if secret::owner(&found.metadata) != SecretOwner::Itself {
             // It is refused for want of names, and not written, since it may be meant for a Service.
             asker.certificate(&key.namespace, &self.issuance.rules())?;
         }
-        Pass { reconciler: self, key, asker: &asker, events }.run(Some(found)).await
+        SecretPass { reconciler: self, key, asker: &asker, events }.run(Some(found)).await
     }
 
     /// `uid` is absent if the Service is gone, or no longer asks.
-    async fn reconcile_service(&self, key: &Key, uid: Option<Rc<str>>, owned: &[Key]) -> Next {
+    async fn reconcile_service(&self, key: &Key, uid: Option<Rc<str>>, owned: &[Key]) -> Requeue {
         if uid.is_none() && owned.is_empty() {
-            return Next::OnChange;
+            return Requeue::OnChange;
         }
         let about = |uid: Option<&str>| {
             self.events.about_core("Service", &key.namespace, &key.name, uid.unwrap_or_default())
@@ -193,21 +193,23 @@ impl Reconciler {
         next(result, &events).await
     }
 
-    async fn keep_secret_of(&self, key: &Key, service: Service, events: &Events) -> Result<Due, Error> {
+    async fn keep_secret_of(&self, key: &Key, service: Service, events: &Events) -> Result<Due, SecretError> {
         let Some(name) = service.secret_name()? else { return Ok(None) };
         let found = fields::TLS_SECRET.within::<Secret>(&self.client, &key.namespace).get_opt(&name).await?;
         if let Some(found) = &found {
             secrets::check_free(&self.client, &found.metadata, &key.name).await??;
         }
-        Pass { reconciler: self, key: &Key::new(&key.namespace, &name), asker: &service.into(), events }
+        SecretPass { reconciler: self, key: &Key::new(&key.namespace, &name), asker: &service.into(), events }
             .run(found)
             .await
     }
 
-    async fn release(&self, left: &Key, service: &str, events: &Events) -> Result<(), Error> {
+    async fn release(&self, left: &Key, service: &str, events: &Events) -> Result<(), SecretError> {
         let (api, name) = (fields::SECRET_OWNER.within::<Secret>(&self.client, &left.namespace), &left.name);
-        let found =
-            api.get_opt(name).await?.filter(|it| secret::owner(&it.metadata) == Owner::Service(service));
+        let found = api
+            .get_opt(name)
+            .await?
+            .filter(|it| secret::owner(&it.metadata) == SecretOwner::Service(service));
         let Some(found) = found else { return Ok(()) };
         let mut released = found.clone();
         secret::release(&mut released);
@@ -224,16 +226,15 @@ impl Reconciler {
 }
 
 /// Reports a failure, and says when to try again.
-async fn next(result: Result<Due, Error>, events: &Events) -> Next {
+async fn next(result: Result<Due, SecretError>, events: &Events) -> Requeue {
     match result {
-        Ok(due) => {
-            due.map_or(Next::OnChange, |due| Next::at(due.max(Timestamp::now() + Duration::from_secs(1))))
-        }
+        Ok(due) => due
+            .map_or(Requeue::OnChange, |due| Requeue::at(due.max(Timestamp::now() + Duration::from_secs(1)))),
         Err(error) => {
             if !error.is_conflict() {
                 events.warning(error.reason(), &error.to_string()).await;
             }
-            if error.is_refusal() { Next::After(RETRY_REFUSED) } else { Next::Retry }
+            if error.is_refusal() { Requeue::After(RETRY_REFUSED) } else { Requeue::Retry }
         }
     }
 }

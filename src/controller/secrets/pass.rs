@@ -8,20 +8,20 @@ use std::{
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Secret;
 
-use super::{Due, Error, Reconciler};
+use super::{Due, SecretError, SecretReconciler};
 use crate::{
     cluster::{
         api::{fields, index::Key, patch},
         events::Events,
     },
-    issuance::{self, ErrorKind, secret::SecretRequest},
+    issuance::{ErrorKind, IssuanceError, secret::SecretRequest},
     issuer::Issuer,
     pki::Cert,
     workload::{
         record::CertificateRecord,
         secret::{
             self, Asker, Contents, TrustedRoots,
-            dependents::{Change, foreign_store},
+            dependents::{PlannedTakeover, foreign_store},
             takeover,
         },
     },
@@ -33,23 +33,23 @@ const MAX_UNWRITTEN: usize = 32;
 const SHORTEST_WAIT: Duration = Duration::from_secs(5);
 const LONGEST_WAIT: Duration = Duration::from_mins(5);
 
-pub struct Pass<'a> {
-    pub reconciler: &'a Reconciler,
+pub struct SecretPass<'a> {
+    pub reconciler: &'a SecretReconciler,
     /// The Secret's name.
     pub key: &'a Key,
     pub asker: &'a Asker,
     pub events: &'a Events,
 }
 
-impl Pass<'_> {
-    pub async fn run(&self, found: Option<Secret>) -> Result<Due, Error> {
+impl SecretPass<'_> {
+    pub async fn run(&self, found: Option<Secret>) -> Result<Due, SecretError> {
         let issuer = self.reconciler.issuance.issuer();
         let Some(found) = found else { return self.renew(None, &issuer).await };
         if let Some(other) = found.type_.as_ref().filter(|it| !secret::TYPES.contains(&it.as_str())) {
-            return Err(Error::Type(other.clone()));
+            return Err(SecretError::Type(other.clone()));
         }
         if found.immutable == Some(true) {
-            return Err(self.note(&found, Error::Immutable).await);
+            return Err(self.note(&found, SecretError::Immutable).await);
         }
         if let Some(old) = takeover::old_certificate(&found, Timestamp::now())
             && Contents::of(&found).is_none()
@@ -65,7 +65,7 @@ impl Pass<'_> {
     }
 
     /// A Secret with no certificate to take over may still be what verifies another's. Returns whether it was written.
-    async fn keep_old_roots(&self, found: &Secret, issuer: &Issuer) -> Result<bool, Error> {
+    async fn keep_old_roots(&self, found: &Secret, issuer: &Issuer) -> Result<bool, SecretError> {
         let former_roots = &takeover::unclaimed_roots(found, issuer.roots.own());
         let Some(our_root) = issuer.roots.own().first().filter(|_| !former_roots.is_empty()) else {
             return Ok(false);
@@ -78,7 +78,7 @@ impl Pass<'_> {
         {
             return Ok(false);
         }
-        let change = Change { secret: found, old: None, former_roots, new_names: &[] };
+        let change = PlannedTakeover { secret: found, old: None, former_roots, new_names: &[] };
         let Some(until) = self.reconciler.dependents.judge(&change, our_root).await?.until else {
             return Ok(false);
         };
@@ -93,8 +93,8 @@ impl Pass<'_> {
         found: &Secret,
         old: &Cert,
         issuer: &Issuer,
-    ) -> Result<ControlFlow<Due>, Error> {
-        let Reconciler { issuance, dependents, .. } = self.reconciler;
+    ) -> Result<ControlFlow<Due>, SecretError> {
+        let SecretReconciler { issuance, dependents, .. } = self.reconciler;
         let wanted = match self.request(None).permitted(issuance).await {
             Ok(wanted) => wanted,
             Err(error) => return Err(self.note(found, error.into()).await),
@@ -107,15 +107,19 @@ impl Pass<'_> {
 
         let (mut secret, now) = (self.claim(Some(found)), Timestamp::now());
         let former_roots = &takeover::prepare(&mut secret, old, &self.asker.layout()?, trusted(issuer))?;
-        let change =
-            Change { secret: found, old: Some(old), former_roots, new_names: &wanted.spec.subject.sans };
+        let change = PlannedTakeover {
+            secret: found,
+            old: Some(old),
+            former_roots,
+            new_names: &wanted.spec.subject.sans,
+        };
         let verdict = dependents.judge(&change, our_root).await?;
         let switch_at = takeover::schedule(&mut secret, &verdict, now);
         if secret == *found && (is_forced || switch_at.is_some_and(|time| time <= now)) {
             return Ok(ControlFlow::Continue(()));
         }
-        let waiting = verdict.waiting.map(Error::from);
-        secret::note_failure(&mut secret, waiting.as_ref().map(Error::note), now);
+        let waiting = verdict.waiting.map(SecretError::from);
+        secret::note_failure(&mut secret, waiting.as_ref().map(SecretError::note), now);
         if secret != *found {
             self.write(Some(found), &secret).await?;
             if let Some(time) = switch_at {
@@ -137,7 +141,7 @@ impl Pass<'_> {
     }
 
     /// The delay is the time waited so far, so it doubles with each look.
-    async fn wait(&self, secret: &Secret, old: &Cert, why: &Error) -> ControlFlow<Due> {
+    async fn wait(&self, secret: &Secret, old: &Cert, why: &SecretError) -> ControlFlow<Due> {
         self.events.warning(why.reason(), &why.to_string()).await;
         let (now, failure) =
             (Timestamp::now(), CertificateRecord::read(secret.metadata.annotations.as_ref()).failure);
@@ -147,7 +151,7 @@ impl Pass<'_> {
         ))
     }
 
-    async fn renew(&self, found: Option<&Secret>, issuer: &Issuer) -> Result<Due, Error> {
+    async fn renew(&self, found: Option<&Secret>, issuer: &Issuer) -> Result<Due, SecretError> {
         let Self { reconciler, key, asker, .. } = *self;
         let wanted = asker.certificate(&key.namespace, &reconciler.issuance.rules());
         let request = wanted.map(|wanted| wanted.checksum()).unwrap_or_default();
@@ -162,7 +166,7 @@ impl Pass<'_> {
         let unwritten = || reconciler.unwritten.borrow_mut();
         let mut fresh = unwritten().get(asker.uid()).map(|(_, contents)| contents.clone());
         let (mut held, layout) = (fresh.clone().or_else(|| found.and_then(Contents::of)), asker.layout());
-        let mut failure = layout.as_ref().err().cloned().map(Error::from);
+        let mut failure = layout.as_ref().err().cloned().map(SecretError::from);
         if held.as_ref().is_none_or(|held| due(held).is_some_and(|due| due <= Timestamp::now())) {
             match self.issue(issuer, held.as_ref()).await {
                 Ok(new) => (held, fresh) = (Some(new.clone()), Some(new)),
@@ -178,7 +182,7 @@ impl Pass<'_> {
             if let (Some(held), Ok(layout)) = (&held, &layout) {
                 secret::fill(&mut secret, held, layout, trusted(issuer), now)?;
             }
-            secret::note_failure(&mut secret, failure.as_ref().map(Error::note), now);
+            secret::note_failure(&mut secret, failure.as_ref().map(SecretError::note), now);
             if found != Some(&secret) {
                 let kept = unwritten().values().filter(|(it, _)| it.namespace == key.namespace).count();
                 if let Some(fresh) = fresh.filter(|_| kept < MAX_UNWRITTEN) {
@@ -192,7 +196,7 @@ impl Pass<'_> {
         failure.map_or(Ok(held.as_ref().and_then(due).into_iter().chain(former_ca_goes).min()), Err)
     }
 
-    async fn issue(&self, issuer: &Issuer, held: Option<&Contents>) -> Result<Contents, issuance::Error> {
+    async fn issue(&self, issuer: &Issuer, held: Option<&Contents>) -> Result<Contents, IssuanceError> {
         let (chain, (key, wanted)) = self.reconciler.issuance.issue(&mut self.request(held)).await?;
         for (reason, note) in chain.iter().take(1).flat_map(|leaf| wanted.spec.shortfalls(leaf)) {
             self.events.warning(reason, &note).await;
@@ -200,7 +204,7 @@ impl Pass<'_> {
         Ok(Contents { key, chain, request: wanted.checksum(), signer: issuer.roots.fingerprint().into() })
     }
 
-    async fn write(&self, found: Option<&Secret>, secret: &Secret) -> Result<(), Error> {
+    async fn write(&self, found: Option<&Secret>, secret: &Secret) -> Result<(), SecretError> {
         match (self.try_write(self.asker.uid(), found, secret).await, found) {
             (Err(error), Some(found)) if !error.is_conflict() => Err(self.note(found, error).await),
             (written, _) => written,
@@ -208,7 +212,7 @@ impl Pass<'_> {
     }
 
     /// Puts the failure on record where the contents can't be written, so that the Secret does not count as valid.
-    async fn note(&self, found: &Secret, error: Error) -> Error {
+    async fn note(&self, found: &Secret, error: SecretError) -> SecretError {
         let mut noted = found.clone();
         secret::note_failure(&mut noted, Some(error.note()), Timestamp::now());
         if noted != *found {
@@ -218,7 +222,12 @@ impl Pass<'_> {
         error
     }
 
-    async fn try_write(&self, budget: &str, found: Option<&Secret>, secret: &Secret) -> Result<(), Error> {
+    async fn try_write(
+        &self,
+        budget: &str,
+        found: Option<&Secret>,
+        secret: &Secret,
+    ) -> Result<(), SecretError> {
         self.reconciler.writes.take(budget, Instant::now())?;
         patch::write(&fields::IDENTITY.within(&self.reconciler.client, &self.key.namespace), found, secret)
             .await?;

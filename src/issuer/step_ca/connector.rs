@@ -4,7 +4,7 @@ use std::{path::Path, sync::Arc};
 
 use serde::Deserialize;
 
-use super::{Error, Provisioner, StepCa};
+use super::{Provisioner, StepCa, StepCaError};
 use crate::{
     ca::StepCaAccess,
     config::{BaseUrl, StepCaConfig},
@@ -33,7 +33,7 @@ struct ProvisionerEntry {
 }
 
 /// Reads the files that the config names.
-pub fn read_access(config: &StepCaConfig) -> Result<StepCaAccess, Error> {
+pub fn read_access(config: &StepCaConfig) -> Result<StepCaAccess, StepCaError> {
     let decode = |bytes: &[u8]| Ok(encoding_rs::UTF_8.decode(bytes).0.trim_end().into());
     Ok(StepCaAccess {
         url: config.url.to_string(),
@@ -48,18 +48,22 @@ pub fn read_access(config: &StepCaConfig) -> Result<StepCaAccess, Error> {
 impl StepCa {
     /// It can sign once [`Self::reconnect`] has found the provisioner's key. Until then it uses the key of
     /// `before`, if that has the same URL.
-    pub fn new(access: &StepCaAccess, before: Option<Self>) -> Result<Self, Error> {
-        let url: BaseUrl = access.url.parse().map_err(|error| Error::Access(Box::new(error)))?;
-        let client = Client::new(&access.roots, None).map_err(|error| Error::Access(Box::new(error)))?;
+    pub fn new(access: &StepCaAccess, before: Option<Self>) -> Result<Self, StepCaError> {
+        let url: BaseUrl = access.url.parse().map_err(|error| StepCaError::Access(Box::new(error)))?;
+        let client =
+            Client::new(&access.roots, None).map_err(|error| StepCaError::Access(Box::new(error)))?;
         let provisioner = match before.filter(|before| *before.url() == url) {
             Some(before) => before.provisioner,
-            None => Err(Error::NotConnected(url.clone()).into()),
+            None => Err(StepCaError::NotConnected(url.clone()).into()),
         };
         Ok(Self { client: StepClient { url, client }, provisioner })
     }
 
     /// Returns whether the key is a new one. After an error, the last key stays in use.
-    pub async fn reconnect(connection: &mut Option<Self>, access: &StepCaAccess) -> Result<bool, Arc<Error>> {
+    pub async fn reconnect(
+        connection: &mut Option<Self>,
+        access: &StepCaAccess,
+    ) -> Result<bool, Arc<StepCaError>> {
         let step_ca = Self::new(access, connection.take())?;
         let step_ca = connection.insert(step_ca);
         match step_ca.find_provisioner(access).await.map_err(Arc::new) {
@@ -76,7 +80,7 @@ impl StepCa {
     }
 
     /// Returns `None` if the provisioner and its key have not changed.
-    async fn find_provisioner(&self, access: &StepCaAccess) -> Result<Option<Provisioner>, Error> {
+    async fn find_provisioner(&self, access: &StepCaAccess) -> Result<Option<Provisioner>, StepCaError> {
         let candidates = self.candidates(access).await?;
         let origin = |entry: &ProvisionerEntry| {
             sha256_hex(format!("{} {} {}", entry.name, entry.encrypted_key, access.password).as_bytes())
@@ -89,7 +93,7 @@ impl StepCa {
             return Ok(None);
         }
 
-        let mut failure = Error::NoProvisioner { url: self.url().clone(), wanted: wanted(access) };
+        let mut failure = StepCaError::NoProvisioner { url: self.url().clone(), wanted: wanted(access) };
         for entry in candidates {
             let (name, origin, password) = (entry.name.clone(), origin(&entry), access.password.clone());
             let decrypt =
@@ -97,8 +101,11 @@ impl StepCa {
             match tokio::task::spawn_blocking(decrypt).await? {
                 Ok(key) => return Ok(Some(Provisioner { name, key, origin })),
                 Err(source) => {
-                    failure =
-                        Error::ProvisionerKey { name, password_path: access.password_path.clone(), source }
+                    failure = StepCaError::ProvisionerKey {
+                        name,
+                        password_path: access.password_path.clone(),
+                        source,
+                    }
                 }
             }
         }
@@ -106,13 +113,13 @@ impl StepCa {
     }
 
     /// The provisioners that match the name and the kid, as far as those are given.
-    async fn candidates(&self, access: &StepCaAccess) -> Result<Vec<ProvisionerEntry>, Error> {
+    async fn candidates(&self, access: &StepCaAccess) -> Result<Vec<ProvisionerEntry>, StepCaError> {
         let (mut matching, mut cursor) = (Vec::new(), String::new());
         for _ in 0..MAX_PAGES {
             let cursor_query: String = url::form_urlencoded::byte_serialize(cursor.as_bytes()).collect();
             let page =
                 self.client.get::<Page>(&format!("/provisioners?limit=100&cursor={cursor_query}")).await;
-            let page = page.map_err(|error| Error::of_call(error, self.url()))?;
+            let page = page.map_err(|error| StepCaError::of_call(error, self.url()))?;
             matching.extend(page.provisioners.into_iter().flatten().filter(|entry| {
                 entry.r#type.eq_ignore_ascii_case("JWK")
                     && access.provisioner_name.as_ref().is_none_or(|name| *name == entry.name)
@@ -147,7 +154,7 @@ fn read<T>(
     key: &'static str,
     path: &Path,
     parse: impl FnOnce(&[u8]) -> Result<T, Box<dyn std::error::Error + Send + Sync>>,
-) -> Result<T, Error> {
+) -> Result<T, StepCaError> {
     let parsed = std::fs::read(path).map_err(Into::into).and_then(|bytes| parse(&bytes));
-    parsed.map_err(|source| Error::File { key, path: path.into(), source })
+    parsed.map_err(|source| StepCaError::File { key, path: path.into(), source })
 }

@@ -3,7 +3,7 @@
 mod call;
 mod error;
 
-pub use error::Error;
+pub use error::VaultError;
 use http::StatusCode;
 use jiff::Timestamp;
 use kube::Client as KubeClient;
@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::store::CaStore;
 use crate::{
-    ca::{Material, Source},
+    ca::{Material, SignerSource},
     config::{VaultConfig, duration},
     https::client::Client,
     pki::{BACKDATE, Cert, Csr, KeyType, PrivateKey},
@@ -32,12 +32,16 @@ pub struct VaultIssuer {
 
 impl<'a> Vault<'a> {
     /// `namespace` is the operator's. The client certificate is read each time, so that it can be renewed.
-    pub async fn new(config: &'a VaultConfig, kube: &KubeClient, namespace: &str) -> Result<Self, Error> {
+    pub async fn new(
+        config: &'a VaultConfig,
+        kube: &KubeClient,
+        namespace: &str,
+    ) -> Result<Self, VaultError> {
         let roots = Cert::all_from_pem(config.ca_bundle.as_bytes()).unwrap_or_else(|_| Cert::public_roots());
         let identity = match config.client_cert_secret() {
             Some(name) => {
                 let store = CaStore::new(kube, namespace, name.into());
-                let failed = |why: Box<dyn std::error::Error>| Error::Identity {
+                let failed = |why: Box<dyn std::error::Error>| VaultError::Identity {
                     secret: store.to_string(),
                     why: why.to_string(),
                 };
@@ -50,16 +54,16 @@ impl<'a> Vault<'a> {
     }
 
     /// A certificate that Vault has no record of is not revoked.
-    pub async fn is_revoked(&self, cert: &Cert) -> Result<bool, Error> {
+    pub async fn is_revoked(&self, cert: &Cert) -> Result<bool, VaultError> {
         let digits: Vec<_> = cert.serial().to_ascii_lowercase().chars().collect();
         let serial = digits.chunks(2).map(String::from_iter).collect::<Vec<_>>().join("-");
         match self.read(&format!("cert/{serial}")).await {
-            Err(Error::Read { refusal, .. }) if refusal.status == StatusCode::NOT_FOUND => Ok(false),
+            Err(VaultError::Read { refusal, .. }) if refusal.status == StatusCode::NOT_FOUND => Ok(false),
             data => Ok(data?["revocation_time"].as_i64().is_some_and(|time| time > 0)),
         }
     }
 
-    pub async fn issuer(&self) -> Result<VaultIssuer, Error> {
+    pub async fn issuer(&self) -> Result<VaultIssuer, VaultError> {
         let (data, chain) = if let Some(name) = self.config.issuer() {
             let data = self.read(&format!("issuer/{name}/json")).await?;
             (data.clone(), data["ca_chain"].clone())
@@ -68,10 +72,10 @@ impl<'a> Vault<'a> {
             (self.read("cert/ca").await?, self.read("cert/ca_chain").await.unwrap_or_default())
         };
         let pem = data["certificate"].as_str().unwrap_or_default();
-        Ok(VaultIssuer { cert: Cert::from_pem(pem.as_bytes()).map_err(|_| Error::NoIssuer)?, chain })
+        Ok(VaultIssuer { cert: Cert::from_pem(pem.as_bytes()).map_err(|_| VaultError::NoIssuer)?, chain })
     }
 
-    pub async fn new_intermediate(&self, issuer: Option<&VaultIssuer>) -> Result<Material, Error> {
+    pub async fn new_intermediate(&self, issuer: Option<&VaultIssuer>) -> Result<Material, VaultError> {
         let config = self.config;
         // Vault refuses a start before its issuer's. Its own default fits an issuer that it has just made.
         let is_old_enough = issuer.is_some_and(|it| it.cert.not_before < Timestamp::now() - 2 * BACKDATE);
@@ -91,9 +95,9 @@ impl<'a> Vault<'a> {
         let signed = self.call(&path, Some(&token), Some(&request)).await;
         // A failure is ignored: the token expires anyway, and the role's policy may not allow revoking it.
         self.call("auth/token/revoke-self", Some(&token), Some(&json!({}))).await.ok();
-        let signed =
-            signed.map_err(|error| if error.is_in_doubt() { Error::Lost(error.into()) } else { error })?;
-        let data = signed.map_err(|refusal| Error::of_signing(config, path, refusal))?["data"].take();
+        let signed = signed
+            .map_err(|error| if error.is_in_doubt() { VaultError::Lost(error.into()) } else { error })?;
+        let data = signed.map_err(|refusal| VaultError::of_signing(config, path, refusal))?["data"].take();
 
         // Whether `ca_chain` repeats the other two depends on the version.
         let pems = [&data["certificate"], &data["issuing_ca"]]
@@ -105,25 +109,25 @@ impl<'a> Vault<'a> {
         if let Some(chosen) = certs.get(1).cloned() {
             certs.retain(|cert| *cert == chosen || !cert.is_twin_of(&chosen) || cert.is_self_signed());
         }
-        Ok(Material::new(Source::Vault(config.place()), key, certs))
+        Ok(Material::new(SignerSource::Vault(config.place()), key, certs))
     }
 
-    async fn log_in(&self) -> Result<String, Error> {
+    async fn log_in(&self) -> Result<String, VaultError> {
         let VaultConfig { role, token_path, .. } = self.config;
         let jwt = std::fs::read_to_string(token_path)
-            .map_err(|source| Error::Token { path: token_path.clone(), source })?;
+            .map_err(|source| VaultError::Token { path: token_path.clone(), source })?;
         let path = format!("auth/{}/login", self.config.auth_path());
         match self.call(&path, None, Some(&json!({"role": role, "jwt": jwt.trim()}))).await? {
             Ok(answer) => Ok(answer["auth"]["client_token"].as_str().unwrap_or_default().into()),
-            Err(refusal) => Err(Error::of_login(self.config, path, refusal)),
+            Err(refusal) => Err(VaultError::of_login(self.config, path, refusal)),
         }
     }
 
     /// These paths need no token.
-    async fn read(&self, path: &str) -> Result<Value, Error> {
+    async fn read(&self, path: &str) -> Result<Value, VaultError> {
         let path = format!("{}/{path}", self.config.pki_path());
         let answer = self.call(&path, None, None).await?;
-        Ok(answer.map_err(|refusal| Error::Read { path, refusal })?["data"].take())
+        Ok(answer.map_err(|refusal| VaultError::Read { path, refusal })?["data"].take())
     }
 }
 

@@ -14,8 +14,8 @@ use super::{
 use crate::{
     config::LifetimeOutOfRange,
     pki::{
-        self, Attribute, CertificateSpec, Csr, InvalidName, MAX_ATTRIBUTES, MAX_COMMON_NAME, MAX_SANS, Name,
-        NotAnSvid, Subject, Usage,
+        Attribute, CertificateSpec, Csr, InvalidName, MAX_ATTRIBUTES, MAX_COMMON_NAME, MAX_SANS, Name,
+        NotAnSvid, PkiError, Subject, Usage,
     },
     text::quote,
     wellknown::{SIGNER, is_dns_label, is_object_name},
@@ -70,7 +70,7 @@ pub enum Violation {
     #[error(transparent)]
     Lifetime(#[from] LifetimeOutOfRange),
     #[error(transparent)]
-    Request(#[from] pki::Error),
+    Request(#[from] PkiError),
     #[error(transparent)]
     Name(#[from] ForbiddenName),
     #[error("the usage `{0}` is not allowed; choose from {list}", list = USAGES.join(", "))]
@@ -102,11 +102,11 @@ pub enum Undeliverable {
     #[error("Secret {0} is not of type Opaque; choose another name")]
     NotOpaque(String),
     #[error("the issued certificate: {0}")]
-    Certificate(#[source] pki::Error),
+    Certificate(#[source] PkiError),
     #[error("Secret {0} has no key `private_key`")]
     NoKey(String),
     #[error("Secret {secret}: {source}")]
-    UnreadableKey { secret: String, source: pki::Error },
+    UnreadableKey { secret: String, source: PkiError },
     #[error("the key in Secret {0} does not match the certificate")]
     WrongKey(String),
     #[error("Secret {0} has `is_ca: true`, but Gatehouse issues no CA certificates")]

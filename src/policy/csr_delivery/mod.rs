@@ -17,7 +17,7 @@ pub const KEY_ORIGIN: &str = "gatehouse.dev/key-from-csr";
 /// The keys of a Secret's data that a delivery reads or writes.
 pub const ENTRIES: [&str; 4] = ["ca", "certificate", "private_key", "is_ca"];
 
-pub struct Facts<'a> {
+pub struct DeliveryFacts<'a> {
     pub destination: &'a Destination,
     pub csr_uid: &'a str,
     /// `status.certificate`, as the signer wrote it.
@@ -28,7 +28,7 @@ pub struct Facts<'a> {
 }
 
 #[derive(Debug)]
-pub struct Plan {
+pub struct DeliveryPlan {
     /// The Secret to write. It has a resource version if it replaces an existing target.
     pub write: Option<Secret>,
     /// Whether to delete the key Secret and then the CSR, after the write.
@@ -48,8 +48,8 @@ pub fn check_target(destination: &Destination, target: Option<&Secret>) -> Resul
     }
 }
 
-pub fn plan(facts: &Facts<'_>) -> Result<Plan, Undeliverable> {
-    let Facts { destination, target, .. } = *facts;
+pub fn plan(facts: &DeliveryFacts<'_>) -> Result<DeliveryPlan, Undeliverable> {
+    let DeliveryFacts { destination, target, .. } = *facts;
     check_target(destination, target)?;
     let leaf = Cert::from_pem(facts.certificate).map_err(Undeliverable::Certificate)?;
     let fits = |pem: &[u8]| PrivateKey::from_pem(pem).map(|key| leaf.certifies(&key));
@@ -75,12 +75,12 @@ pub fn plan(facts: &Facts<'_>) -> Result<Plan, Undeliverable> {
         secret.metadata.annotations.get_or_insert_default().insert(KEY_ORIGIN.into(), facts.csr_uid.into());
     } else if let Some(target) = target {
         if value_of(target.metadata.annotations.as_ref(), KEY_ORIGIN) == Some(facts.csr_uid) {
-            return Ok(Plan { write: None, clean_up: true });
+            return Ok(DeliveryPlan { write: None, clean_up: true });
         }
         // An earlier CSR must not undo the work of a later one. Within one second, the later delivery wins.
         let delivered = field(target, "certificate").and_then(|pem| Cert::from_pem(pem).ok());
         if delivered.is_some_and(|delivered| delivered.not_before > leaf.not_before) {
-            return Ok(Plan { write: None, clean_up: false });
+            return Ok(DeliveryPlan { write: None, clean_up: false });
         }
         if field(target, "private_key").is_some_and(|key| fits(key) != Ok(true)) {
             return Err(Undeliverable::StaleKey {
@@ -96,7 +96,7 @@ pub fn plan(facts: &Facts<'_>) -> Result<Plan, Undeliverable> {
         .data
         .get_or_insert_default()
         .extend(data.into_iter().map(|(key, value)| (key.into(), ByteString(value))));
-    Ok(Plan {
+    Ok(DeliveryPlan {
         write: Some(secret).filter(|secret| Some(secret) != target),
         clean_up: facts.key_secret.is_some(),
     })

@@ -1,5 +1,5 @@
 use super::*;
-use crate::pki;
+use crate::pki::PkiError;
 
 use std::time::Duration;
 
@@ -11,13 +11,13 @@ const NOW: Timestamp = Timestamp::constant(1_800_000_000, 0);
 const HOUR: Duration = Duration::from_hours(1);
 const UID: &str = "1234";
 
-struct Issued {
+struct SignedCsr {
     key: String,
     certificate: String,
     ca: Vec<Cert>,
 }
 
-fn issue(now: Timestamp) -> Issued {
+fn issue(now: Timestamp) -> SignedCsr {
     let root = CaKeyPair::new_ca("root", None, HOUR, now).unwrap();
     let ca = vec![root.cert];
     let signer = SigningCa::new(root.key, ca.clone(), ca.clone()).unwrap();
@@ -25,18 +25,25 @@ fn issue(now: Timestamp) -> Issued {
     let subject = Subject { common_name: "db".into(), sans: vec!["db".parse().unwrap()] };
     let spec = CertificateSpec::new(subject, HOUR);
     let chain = signer.sign(&Csr::nameless(&key).unwrap().key, &spec, now).unwrap();
-    Issued { key: key.to_pem(), certificate: Cert::bundle(&chain), ca }
+    SignedCsr { key: key.to_pem(), certificate: Cert::bundle(&chain), ca }
 }
 
 fn deliver(
-    issued: &Issued,
+    issued: &SignedCsr,
     key_secret: Option<&Secret>,
     target: Option<&Secret>,
-) -> Result<Plan, Undeliverable> {
+) -> Result<DeliveryPlan, Undeliverable> {
     let destination =
         Destination { namespace: "shop".into(), secret: "tls".into(), key_secret: "key".into(), owner: None };
     let certificate = issued.certificate.as_bytes();
-    plan(&Facts { destination: &destination, csr_uid: UID, certificate, ca: &issued.ca, key_secret, target })
+    plan(&DeliveryFacts {
+        destination: &destination,
+        csr_uid: UID,
+        certificate,
+        ca: &issued.ca,
+        key_secret,
+        target,
+    })
 }
 
 /// A generated Secret with the target's name.
@@ -117,7 +124,7 @@ fn refuses_an_unusable_key_secret() {
     let (issued, other) = (issue(NOW), issue(NOW));
     let path = || "shop/key".to_owned();
     let unreadable =
-        Undeliverable::UnreadableKey { secret: path(), source: pki::Error::NoPemBlock("PRIVATE KEY") };
+        Undeliverable::UnreadableKey { secret: path(), source: PkiError::NoPemBlock("PRIVATE KEY") };
     for (source, expected) in [
         (secret(&[]), Undeliverable::NoKey(path())),
         (secret(&[("private_key", "junk")]), unreadable),
@@ -145,7 +152,7 @@ fn refuses_a_target_that_is_foreign_or_holds_another_key() {
 
 #[test]
 fn refuses_an_unreadable_certificate() {
-    let issued = Issued { certificate: "junk".into(), ..issue(NOW) };
-    let expected = Undeliverable::Certificate(pki::Error::NoPemBlock("CERTIFICATE"));
+    let issued = SignedCsr { certificate: "junk".into(), ..issue(NOW) };
+    let expected = Undeliverable::Certificate(PkiError::NoPemBlock("CERTIFICATE"));
     assert_eq!(deliver(&issued, None, None).unwrap_err(), expected);
 }

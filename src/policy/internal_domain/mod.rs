@@ -8,7 +8,7 @@ use crate::config::InternalDomain;
 
 /// What a request does to the guarded Secret, and so which look-up decides it.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Change {
+pub enum DomainChange {
     Harmless,
     /// A Secret becomes the internal-domain Secret. It must be the only one, and complete.
     Claim {
@@ -37,23 +37,23 @@ pub fn classify(
     config: &InternalDomain,
     old: Option<&ObjectMeta>,
     new: Option<&ObjectMeta>,
-) -> Result<Change, Denial> {
+) -> Result<DomainChange, Denial> {
     let labeled =
         |meta: &&ObjectMeta| value_of(meta.labels.as_ref(), &config.label_key) == Some(&config.label_value);
     let domain = |meta: &ObjectMeta| meta.annotations.as_ref()?.get(&config.domain_annotation).cloned();
     Ok(match (old.filter(labeled), new.filter(labeled)) {
-        (None, None) => Change::Harmless,
-        (None, Some(new)) => Change::Claim { incomplete: check_complete(config, new).err() },
-        (Some(_), None) if new.is_some() => Change::Withdraw("remove the label from"),
-        (Some(_), None) => Change::Withdraw("delete"),
+        (None, None) => DomainChange::Harmless,
+        (None, Some(new)) => DomainChange::Claim { incomplete: check_complete(config, new).err() },
+        (Some(_), None) if new.is_some() => DomainChange::Withdraw("remove the label from"),
+        (Some(_), None) => DomainChange::Withdraw("delete"),
         (Some(old), Some(new)) => {
             check_complete(config, new)?;
             // Without an old domain there is nothing that a Shoot could rely on: this is a repair.
             let had_domain = value_of(old.annotations.as_ref(), &config.domain_annotation).is_some();
             if had_domain && domain(old) != domain(new) {
-                Change::Withdraw("change the domain of")
+                DomainChange::Withdraw("change the domain of")
             } else {
-                Change::Harmless
+                DomainChange::Harmless
             }
         }
     })

@@ -31,18 +31,18 @@ fn the_label_and_the_domain_decide_what_a_request_changes() {
     let labels = Some([("gardener.cloud/role".into(), "default-domain".into())].into());
     let other_role = ObjectMeta { labels, ..complete.clone() };
     for (old, new, expected) in [
-        (None, Some(&unlabeled), Change::Harmless),
-        (None, Some(&other_role), Change::Harmless),
-        (Some(&unlabeled), None, Change::Harmless),
-        (None, Some(&complete), Change::Claim { incomplete: None }),
-        (Some(&unlabeled), Some(&complete), Change::Claim { incomplete: None }),
-        (Some(&complete), Some(&secret("a.example", "gcp")), Change::Harmless),
-        (Some(&secret("", "")), Some(&complete), Change::Harmless),
-        (Some(&complete), Some(&secret("b.example", "aws")), Change::Withdraw("change the domain of")),
-        (Some(&secret("b.example", "")), Some(&complete), Change::Withdraw("change the domain of")),
-        (Some(&complete), Some(&unlabeled), Change::Withdraw("remove the label from")),
-        (Some(&complete), Some(&other_role), Change::Withdraw("remove the label from")),
-        (Some(&complete), None, Change::Withdraw("delete")),
+        (None, Some(&unlabeled), DomainChange::Harmless),
+        (None, Some(&other_role), DomainChange::Harmless),
+        (Some(&unlabeled), None, DomainChange::Harmless),
+        (None, Some(&complete), DomainChange::Claim { incomplete: None }),
+        (Some(&unlabeled), Some(&complete), DomainChange::Claim { incomplete: None }),
+        (Some(&complete), Some(&secret("a.example", "gcp")), DomainChange::Harmless),
+        (Some(&secret("", "")), Some(&complete), DomainChange::Harmless),
+        (Some(&complete), Some(&secret("b.example", "aws")), DomainChange::Withdraw("change the domain of")),
+        (Some(&secret("b.example", "")), Some(&complete), DomainChange::Withdraw("change the domain of")),
+        (Some(&complete), Some(&unlabeled), DomainChange::Withdraw("remove the label from")),
+        (Some(&complete), Some(&other_role), DomainChange::Withdraw("remove the label from")),
+        (Some(&complete), None, DomainChange::Withdraw("delete")),
     ] {
         assert_eq!(classify(&InternalDomain::default(), old, new), Ok(expected), "{old:?} to {new:?}");
     }
@@ -59,7 +59,7 @@ fn an_incomplete_secret_is_invalid_and_told_what_is_missing() {
         let denial = classify(&config, Some(&complete), Some(&new)).unwrap_err();
         assert_eq!((denial.code, [DOMAIN, PROVIDER].map(|key| denial.message.contains(key))), (422, missing));
         // A create holds the denial back, since being a duplicate comes first.
-        assert_eq!(classify(&config, None, Some(&new)), Ok(Change::Claim { incomplete: Some(denial) }));
+        assert_eq!(classify(&config, None, Some(&new)), Ok(DomainChange::Claim { incomplete: Some(denial) }));
     }
 }
 

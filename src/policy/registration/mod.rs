@@ -13,7 +13,7 @@ pub const PAUSE_ANNOTATION: &str = "gatehouse.dev/pause-repair";
 pub const ROLLOUT_ANNOTATION: &str = "gatehouse.dev/rollout";
 
 #[derive(Debug, PartialEq)]
-pub enum Action {
+pub enum RegistrationAction {
     Create(Configuration),
     Replace(Configuration),
     Delete,
@@ -44,18 +44,18 @@ pub fn decide(
     live: Option<&Configuration>,
     in_charge: bool,
     keep_selector_keys: &[String],
-) -> Option<Action> {
+) -> Option<RegistrationAction> {
     match (desired, live) {
         (_, Some(_)) if !in_charge => None,
-        (desired, Some(live)) if is_paused(live) => restamp(&desired?, live).map(Action::Replace),
+        (desired, Some(live)) if is_paused(live) => restamp(&desired?, live).map(RegistrationAction::Replace),
         (None, None) => None,
-        (None, Some(_)) => Some(Action::Delete),
+        (None, Some(_)) => Some(RegistrationAction::Delete),
         // The newer rollout may have deleted this configuration on purpose. The other two always exist.
         (Some(_), None) if !in_charge && id == ConfigurationId::NamespaceProtection => None,
-        (Some(desired), None) => Some(Action::Create(desired)),
+        (Some(desired), None) => Some(RegistrationAction::Create(desired)),
         (Some(desired), Some(live)) => Some(merge(desired, live, keep_selector_keys))
             .filter(|merged| merged != live)
-            .map(Action::Replace),
+            .map(RegistrationAction::Replace),
     }
 }
 

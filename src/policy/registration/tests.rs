@@ -26,7 +26,7 @@ fn configuration(keys: &[&str], annotations: &[(&str, &str)]) -> Configuration {
     .unwrap()
 }
 
-fn repair(desired: Configuration, live: &Configuration) -> Option<Action> {
+fn repair(desired: Configuration, live: &Configuration) -> Option<RegistrationAction> {
     decide(ConfigurationId::Validating, Some(desired), Some(live), true, &["kept".to_owned()])
 }
 
@@ -50,9 +50,9 @@ fn an_outdated_replica_is_in_charge_until_another_registers() {
 fn only_the_replica_in_charge_changes_what_exists() {
     let (ours, edited) = (configuration(&["ours"], &[]), configuration(&["edited"], &[]));
     for (desired, live, expected) in [
-        (None, &ours, Some(Action::Delete)),
+        (None, &ours, Some(RegistrationAction::Delete)),
         (Some(&ours), &ours, None),
-        (Some(&ours), &edited, Some(Action::Replace(ours.clone()))),
+        (Some(&ours), &edited, Some(RegistrationAction::Replace(ours.clone()))),
     ] {
         for id in ConfigurationId::ALL {
             assert_eq!(decide(id, desired.cloned(), Some(live), true, &[]), expected);
@@ -71,7 +71,7 @@ fn any_replica_creates_what_is_missing_except_the_optional_configuration() {
         (ConfigurationId::NamespaceProtection, true, true),
         (ConfigurationId::NamespaceProtection, false, false),
     ] {
-        let expected = creates.then(|| Action::Create(ours.clone()));
+        let expected = creates.then(|| RegistrationAction::Create(ours.clone()));
         assert_eq!(decide(id, Some(ours.clone()), None, in_charge, &[]), expected, "{id:?}");
         assert_eq!(decide(id, None, None, in_charge, &[]), None, "{id:?}");
     }
@@ -87,7 +87,7 @@ fn a_paused_configuration_gets_only_the_rollout_stamp() {
         (Some(configuration(&["ours"], &[NEW])), Some(configuration(&["edited"], &[PAUSED, NEW]))),
     ] {
         let action = decide(ConfigurationId::Mutating, desired, Some(&live), true, &[]);
-        assert_eq!(action, expected.map(Action::Replace));
+        assert_eq!(action, expected.map(RegistrationAction::Replace));
     }
     assert!(!is_paused(&configuration(&[], &[(PAUSE_ANNOTATION, "false")])));
 }
@@ -100,7 +100,7 @@ fn repair_keeps_expressions_on_the_listed_keys_only() {
         (vec!["ours"], vec!["kept"], Some(["ours", "kept"])),
         (vec!["ours"], vec!["ours", "other", "kept"], Some(["ours", "kept"])),
     ] {
-        let expected = expected.map(|keys| Action::Replace(configuration(&keys, &[])));
+        let expected = expected.map(|keys| RegistrationAction::Replace(configuration(&keys, &[])));
         assert_eq!(repair(configuration(&desired, &[]), &configuration(&live, &[])), expected, "{live:?}");
     }
 }
@@ -120,6 +120,6 @@ fn repair_keeps_the_metadata_of_others_but_not_a_stale_owner() {
         expected.metadata.labels.get_or_insert_default().insert("team".into(), "theirs".into());
         expected.metadata.owner_references = Some(owners(expected_owner));
         expected.metadata.resource_version = Some("7".into());
-        assert_eq!(repair(desired, &live), Some(Action::Replace(expected)));
+        assert_eq!(repair(desired, &live), Some(RegistrationAction::Replace(expected)));
     }
 }

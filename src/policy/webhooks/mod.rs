@@ -9,7 +9,7 @@ use kube::core::ObjectMeta;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    config::{BaseUrl, InternalDomain, yaml},
+    config::{BaseUrl, InternalDomain, yaml, yaml::YamlError},
     pki::Cert,
     wellknown::{Installation, route},
 };
@@ -86,7 +86,7 @@ impl ConfigurationId {
 
 impl WebhookSettings {
     /// Returns `None` for a configuration that should not exist.
-    pub fn render(&self, id: ConfigurationId, roots: &[Cert]) -> Result<Option<Configuration>, yaml::Error> {
+    pub fn render(&self, id: ConfigurationId, roots: &[Cert]) -> Result<Option<Configuration>, YamlError> {
         if id == ConfigurationId::NamespaceProtection && !self.namespace_protection {
             return Ok(None);
         }

@@ -16,60 +16,60 @@ use crate::{
 #[serde(default)]
 pub struct PodOutline {
     pub metadata: ObjectMeta,
-    spec: Spec,
-    status: Status,
+    spec: ConsumerSpec,
+    status: ConsumerStatus,
 }
 
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Spec {
-    init_containers: Vec<Container>,
-    volumes: Vec<Source>,
+struct ConsumerSpec {
+    init_containers: Vec<ConsumerContainer>,
+    volumes: Vec<VolumeSource>,
 }
 
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Container {
+struct ConsumerContainer {
     restart_policy: String,
-    volume_mounts: Vec<Named>,
+    volume_mounts: Vec<SourceName>,
 }
 
 /// A volume, or one source of a projected volume.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Source {
-    projected: Option<Projected>,
-    secret: Option<Named>,
-    config_map: Option<Named>,
-    pod_certificate: Option<Named>,
-    cluster_trust_bundle: Option<Named>,
+struct VolumeSource {
+    projected: Option<ProjectedSources>,
+    secret: Option<SourceName>,
+    config_map: Option<SourceName>,
+    pod_certificate: Option<SourceName>,
+    cluster_trust_bundle: Option<SourceName>,
     #[serde(rename = "downwardAPI")]
-    downward_api: Option<Files>,
+    downward_api: Option<DownwardApiFiles>,
 }
 
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
-struct Projected {
-    sources: Option<Vec<Source>>,
+struct ProjectedSources {
+    sources: Option<Vec<VolumeSource>>,
 }
 
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
-struct Files {
-    items: Vec<Named>,
+struct DownwardApiFiles {
+    items: Vec<SourceName>,
 }
 
 /// A mount, and each kind of source, has exactly one of these fields.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
-struct Named {
+struct SourceName {
     #[serde(alias = "secretName", alias = "signerName", alias = "mountPath", alias = "path")]
     name: Box<str>,
 }
 
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Status {
+struct ConsumerStatus {
     start_time: Option<Timestamp>,
     conditions: Vec<Condition>,
 }
@@ -83,7 +83,7 @@ struct Condition {
 
 impl PodOutline {
     pub(super) fn route(&self) -> Route {
-        let has = |field: fn(&Source) -> Option<&Named>, name: &str| {
+        let has = |field: fn(&VolumeSource) -> Option<&SourceName>, name: &str| {
             self.sources().filter_map(field).any(|source| *source.name == *name)
         };
         let is_injected = annotation(&self.metadata, STATUS).is_some();
@@ -131,7 +131,7 @@ impl PodOutline {
         self.status.conditions.iter().any(|it| it.r#type == "Ready" && it.status == "True")
     }
 
-    fn sources(&self) -> impl Iterator<Item = &Source> {
+    fn sources(&self) -> impl Iterator<Item = &VolumeSource> {
         let projected =
             self.spec.volumes.iter().filter_map(|volume| volume.projected.as_ref()?.sources.as_ref());
         self.spec.volumes.iter().chain(projected.flatten())

@@ -12,7 +12,7 @@ use crate::{
 /// A container that has a CA's URL, and can write to the certificate volume. Only this proves an earlier
 /// injection, since anyone can set an annotation.
 #[derive(Clone, Copy)]
-pub struct Agent<'a> {
+pub struct AgentContainer<'a> {
     pub container: &'a Container,
     /// The name of the certificate volume.
     pub volume: &'a str,
@@ -27,12 +27,12 @@ pub enum AgentKind {
 }
 
 impl Pod {
-    pub fn agents(&self) -> impl Iterator<Item = Agent<'_>> {
+    pub fn agents(&self) -> impl Iterator<Item = AgentContainer<'_>> {
         self.all_containers().filter_map(|container| self.as_agent(container))
     }
 
     /// The agents that run before the app, and so can give it its first certificate.
-    pub fn init_agents(&self) -> impl Iterator<Item = Agent<'_>> {
+    pub fn init_agents(&self) -> impl Iterator<Item = AgentContainer<'_>> {
         self.spec.init_containers.iter().flatten().filter_map(|container| self.as_agent(container))
     }
 
@@ -71,7 +71,7 @@ impl Pod {
         self.agents().any(|agent| agent.kind == AgentKind::Gatehouse && agent.container.is_sidecar())
     }
 
-    pub fn as_agent<'a>(&self, container: &'a Container) -> Option<Agent<'a>> {
+    pub fn as_agent<'a>(&self, container: &'a Container) -> Option<AgentContainer<'a>> {
         if !container.has_env(env::CA_URL) {
             return None;
         }
@@ -87,7 +87,7 @@ impl Pod {
         let certs = container.mounts().filter(|mount| mount.read_only != Some(true)).find(is_certs);
         let certs = certs.filter(|mount| self.has_volume(&mount.name))?;
         let kind = if is_ours { AgentKind::Gatehouse } else { AgentKind::Autocert };
-        Some(Agent { container, volume: &certs.name, kind })
+        Some(AgentContainer { container, volume: &certs.name, kind })
     }
 }
 

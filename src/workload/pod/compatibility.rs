@@ -1,21 +1,21 @@
 //! Refuses what is well-formed, but could not work in this pod or with these templates.
 
-use super::{AgentKind, Delivery, Identity, InjectionProfile, Pod, mounts, options::Options, users};
+use super::{AgentKind, Delivery, Identity, InjectionProfile, Pod, mounts, options::PodOptions, users};
 use crate::workload::{
     annotations::{
         CERT_FILE, FORMATS, KEY_FILE, KEY_TYPE, NAME, RELOAD_PROCESS, RELOAD_URL, ROOTS_FILE, SANS,
         TRUST_ONLY, VERIFY_PORT,
     },
-    metadata::Reader,
+    metadata::AnnotationReader,
 };
 
 pub fn check(
-    reader: &mut Reader<'_>,
+    reader: &mut AnnotationReader<'_>,
     pod: &Pod,
     agent: &InjectionProfile<'_>,
     delivery: Delivery,
     identity: Option<&Identity>,
-    options: &Options<'_>,
+    options: &PodOptions<'_>,
 ) {
     if matches!(delivery, Delivery::Agent(_)) {
         check_agent(reader, pod, agent, identity, options);
@@ -33,11 +33,11 @@ pub fn check(
 }
 
 fn check_agent(
-    reader: &mut Reader<'_>,
+    reader: &mut AnnotationReader<'_>,
     pod: &Pod,
     agent: &InjectionProfile<'_>,
     identity: Option<&Identity>,
-    options: &Options<'_>,
+    options: &PodOptions<'_>,
 ) {
     if pod.runs_on_windows() {
         reader.reject(NAME, "the agent runs on Linux only; remove the annotation from this Windows pod");
@@ -50,7 +50,7 @@ fn check_agent(
     }
 }
 
-fn check_autocerts_images(reader: &mut Reader<'_>, pod: &Pod, identity: Option<&Identity>) {
+fn check_autocerts_images(reader: &mut AnnotationReader<'_>, pod: &Pod, identity: Option<&Identity>) {
     let why = "it needs Gatehouse's agent, but this installation is configured to inject autocert's images";
     for key in [KEY_TYPE, FORMATS, CERT_FILE, KEY_FILE, ROOTS_FILE, RELOAD_PROCESS, RELOAD_URL, VERIFY_PORT] {
         if reader.has(key) {

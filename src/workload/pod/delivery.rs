@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{AgentKind, Identity, InjectionProfile, Options, Pod};
+use super::{AgentKind, Identity, InjectionProfile, Pod, PodOptions};
 use crate::{
     config::{
         Enrollment,
@@ -15,7 +15,7 @@ use crate::{
             DURATION, ENROLLMENT, FORMATS, KEY_TYPE, MODE, OWNER, RELOAD_PROCESS, RELOAD_URL, SANS,
             VERIFY_PORT,
         },
-        metadata::Reader,
+        metadata::AnnotationReader,
     },
 };
 
@@ -54,11 +54,11 @@ pub enum Fallback {
 }
 
 pub fn choose(
-    reader: &mut Reader<'_>,
+    reader: &mut AnnotationReader<'_>,
     pod: &Pod,
     profile: &InjectionProfile<'_>,
     identity: Option<&Identity>,
-    options: &Options<'_>,
+    options: &PodOptions<'_>,
     default_lifetime: Duration,
 ) -> (Delivery, Option<Fallback>) {
     let has_agent = pod.init_agents().next().is_some();
@@ -110,7 +110,7 @@ pub fn choose(
 fn projection(
     pod: &Pod,
     identity: Option<&Identity>,
-    options: &Options<'_>,
+    options: &PodOptions<'_>,
     default_lifetime: Duration,
 ) -> Result<Projection, Vec<String>> {
     let asked = identity.and_then(|identity| identity.duration);
@@ -145,7 +145,7 @@ fn projection(
     }
 }
 
-fn unsupported_file_options(pod: &Pod, options: &Options<'_>) -> Vec<String> {
+fn unsupported_file_options(pod: &Pod, options: &PodOptions<'_>) -> Vec<String> {
     let format = |format, what| unsupported_if(options.files.formats.contains(&format), what, FORMATS);
     let annotated = |key, what| unsupported_if(pod.annotation(key).is_some(), what, key);
     let unsupported = [

@@ -11,7 +11,7 @@ use crate::{
         Denial, Rules,
         names::{ForbiddenName, NameContext},
     },
-    workload::{annotations, metadata::Reader},
+    workload::{annotations, metadata::AnnotationReader},
 };
 
 /// The length limit of the longest type of name, which is a URI.
@@ -54,7 +54,7 @@ enum BadValue {
 impl Identity {
     /// Reads the identity of a pod that the API server has stored. Returns `None` if the pod asks for no certificate.
     pub fn of(pod: &Pod, namespace: &str, rules: &Rules) -> Result<Option<Self>, Denial> {
-        let mut reader = Reader::new(&pod.metadata);
+        let mut reader = AnnotationReader::new(&pod.metadata);
         let identity = Self::read(&mut reader, pod, namespace, &pod.addresses(), rules);
         reader.finish().map(|()| identity)
     }
@@ -67,7 +67,7 @@ impl Identity {
     }
 
     pub(super) fn read(
-        reader: &mut Reader<'_>,
+        reader: &mut AnnotationReader<'_>,
         pod: &Pod,
         namespace: &str,
         addresses: &[IpAddr],
@@ -157,7 +157,7 @@ impl Identity {
     }
 }
 
-pub fn lifetime(reader: &mut Reader<'_>, allowed: &Lifetimes) -> Option<Duration> {
+pub fn lifetime(reader: &mut AnnotationReader<'_>, allowed: &Lifetimes) -> Option<Duration> {
     reader.parse(annotations::DURATION, |text| Ok::<_, BadValue>(allowed.check(duration::parse(text)?)?))
 }
 

@@ -23,7 +23,7 @@ pub use agent::AgentKind;
 pub use delivery::{AgentEnrollment, Delivery, Projection};
 pub use identity::{Identity, MAX_SAN_BYTES, POD_IPS, lifetime};
 pub use object::Pod;
-pub use options::Options;
+pub use options::PodOptions;
 pub use resources::LimitRule;
 pub use template::{PodTemplate, Workload};
 pub use users::agent_user;
@@ -31,7 +31,7 @@ pub use users::agent_user;
 use self::{delivery::Fallback, object::Resources};
 use super::{
     annotations,
-    metadata::{self, MAX_WARNINGS, Metadata, Reader},
+    metadata::{self, AnnotationReader, MAX_WARNINGS, Metadata},
 };
 use crate::{
     config::Enrollment,
@@ -63,7 +63,7 @@ pub struct Decision<'a> {
     pub pod: &'a Pod,
     pub namespace: &'a str,
     pub identity: Identity,
-    pub options: Options<'a>,
+    pub options: PodOptions<'a>,
     pub delivery: Delivery,
     fallback: Option<Fallback>,
     /// The certificate volume of an earlier pass.
@@ -87,10 +87,10 @@ pub fn decide<'a>(
     if !pod.asks_for_files() || (existing_volume.is_none() && is_autocerts()) {
         return Ok(None);
     }
-    let mut reader = Reader::new(&pod.metadata);
+    let mut reader = AnnotationReader::new(&pod.metadata);
     // At admission the status is still whatever the author wrote, so the pod has no address.
     let identity = Identity::read(&mut reader, pod, namespace, &[], rules);
-    let options = Options::read(&mut reader, pod);
+    let options = PodOptions::read(&mut reader, pod);
     let (delivery, fallback) =
         delivery::choose(&mut reader, pod, agent, identity.as_ref(), &options, rules.lifetimes.default);
     compatibility::check(&mut reader, pod, agent, delivery, identity.as_ref(), &options);

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::{
-    Options, Pod,
+    Pod, PodOptions,
     object::{Container, Mount},
 };
 use crate::{
@@ -11,7 +11,7 @@ use crate::{
     wellknown::SERVICE_ACCOUNT_DIR,
     workload::{
         annotations::{CONTAINERS, MOUNT_PATH},
-        metadata::Reader,
+        metadata::AnnotationReader,
     },
 };
 
@@ -23,7 +23,7 @@ const SYSTEM_FOLDERS: [&str; 8] =
     ["/bin", "/lib", "/lib64", "/sbin", "/usr", "/usr/bin", "/usr/lib", "/usr/sbin"];
 
 /// The runtime can't make a mount point inside a read-only mount, and the container would never start.
-pub fn check(reader: &mut Reader<'_>, pod: &Pod, options: &Options<'_>) {
+pub fn check(reader: &mut AnnotationReader<'_>, pod: &Pod, options: &PodOptions<'_>) {
     let path = options.mount_path;
     let ours = resolve(path);
     let theirs = || receivers(pod, options).flat_map(Container::mounts);
@@ -44,7 +44,7 @@ pub fn check(reader: &mut Reader<'_>, pod: &Pod, options: &Options<'_>) {
 }
 
 /// `volume` is the name that the certificate volume gets, unless the pod already has a volume of that name.
-pub fn warnings(pod: &Pod, options: &Options<'_>, volume: &str) -> Vec<String> {
+pub fn warnings(pod: &Pod, options: &PodOptions<'_>, volume: &str) -> Vec<String> {
     let (path, injected) = (options.mount_path, pod.injected_volume());
     let mut warnings = Vec::new();
     if SYSTEM_FOLDERS.contains(&path) {
@@ -107,7 +107,7 @@ pub fn warnings(pod: &Pod, options: &Options<'_>, volume: &str) -> Vec<String> {
 }
 
 /// The containers that will get the mount.
-fn receivers<'a>(pod: &'a Pod, options: &Options<'_>) -> impl Iterator<Item = &'a Container> {
+fn receivers<'a>(pod: &'a Pod, options: &PodOptions<'_>) -> impl Iterator<Item = &'a Container> {
     let chosen = pod.app_containers().filter(|container| options.mounts_into(&container.name));
     chosen.filter(|container| container.mounts().all(|mount| !mount.is_at(options.mount_path)))
 }

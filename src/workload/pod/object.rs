@@ -30,8 +30,8 @@ const WINDOWS_BUILD_LABEL: &str = "node.kubernetes.io/windows-build";
 #[serde(default)]
 pub struct Pod {
     pub metadata: Metadata,
-    pub spec: Spec,
-    pub status: Status,
+    pub spec: PodSpec,
+    pub status: PodStatus,
     #[serde(skip)]
     pub restored: Option<Restored>,
 }
@@ -45,7 +45,7 @@ pub struct Restored {
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Spec {
+pub struct PodSpec {
     #[serde(deserialize_with = "containers")]
     pub containers: Vec<Container>,
     #[serde(deserialize_with = "narrow::list::<MAX_CONTAINERS, _, _>")]
@@ -69,7 +69,7 @@ pub struct Spec {
     pub resources: Resources,
 }
 
-impl Spec {
+impl PodSpec {
     /// Whether the pod is still within the limits, and so can be read again, after injection.
     pub fn has_room_for_agent(&self) -> bool {
         fn fits<T>(list: Option<&Vec<T>>, limit: usize) -> bool {
@@ -176,7 +176,7 @@ pub struct Named {
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
-pub struct Status {
+pub struct PodStatus {
     pub phase: Option<String>,
     #[serde(rename = "podIPs")]
     #[serde(deserialize_with = "narrow::list::<MAX_VOLUMES, _, _>")]
@@ -197,15 +197,15 @@ fn os_labels<'de, D: Deserializer<'de>>(from: D) -> Result<Option<BTreeMap<Strin
 fn names_our_signer<'de, D: Deserializer<'de>>(from: D) -> Result<bool, D::Error> {
     #[derive(Deserialize)]
     #[serde(rename_all = "camelCase")]
-    struct Source {
-        pod_certificate: Option<Projection>,
+    struct ProjectedSource {
+        pod_certificate: Option<PodCertificateSource>,
     }
     #[derive(Deserialize)]
     #[serde(rename_all = "camelCase")]
-    struct Projection {
+    struct PodCertificateSource {
         signer_name: Option<String>,
     }
-    let add = |found: &mut bool, source: Source| {
+    let add = |found: &mut bool, source: ProjectedSource| {
         *found |= source.pod_certificate.and_then(|it| it.signer_name).is_some_and(|name| name == SIGNER);
         Ok::<_, Infallible>(())
     };

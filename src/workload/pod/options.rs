@@ -19,16 +19,16 @@ use crate::{
     workload::{
         annotations,
         file_options::{self, FileNames, FileOptions},
-        metadata::Reader,
+        metadata::AnnotationReader,
     },
 };
 
 #[derive(Debug)]
-pub struct Options<'a> {
+pub struct PodOptions<'a> {
     pub enrollment: Option<Enrollment>,
     pub init_first: bool,
     pub bootstrapper_only: bool,
-    pub owner: Option<Owner>,
+    pub owner: Option<FileOwner>,
     pub mode: Option<u32>,
     pub key_type: Option<KeyType>,
     pub files: FileOptions<'a>,
@@ -46,13 +46,13 @@ pub struct Options<'a> {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Owner {
+pub struct FileOwner {
     pub user: i64,
     pub group: Option<i64>,
 }
 
-impl<'a> Options<'a> {
-    pub fn read(reader: &mut Reader<'a>, pod: &Pod) -> Self {
+impl<'a> PodOptions<'a> {
+    pub fn read(reader: &mut AnnotationReader<'a>, pod: &Pod) -> Self {
         let resources = reader.list(annotations::AGENT_RESOURCES).map(resource).collect::<Result<_, _>>();
         let options = Self {
             enrollment: reader.parse(annotations::ENROLLMENT, delivery::choose),
@@ -80,7 +80,7 @@ impl<'a> Options<'a> {
         self.containers.is_empty() || self.containers.contains(container)
     }
 
-    fn check_combination(&self, reader: &mut Reader<'_>, pod: &Pod) {
+    fn check_combination(&self, reader: &mut AnnotationReader<'_>, pod: &Pod) {
         if self.trust_only && reader.has(annotations::NAME) {
             let why = format!(
                 "it can't be combined with {}, which gives the pod a certificate as well as the roots; remove one of the two",
@@ -137,13 +137,13 @@ impl<'a> Options<'a> {
     }
 }
 
-fn owner(text: &str) -> Result<Owner, InvalidValue> {
+fn owner(text: &str) -> Result<FileOwner, InvalidValue> {
     let id = |text: &str| {
         let id = text.trim().parse::<i32>().ok().filter(|id| *id >= 0);
         id.map(i64::from).ok_or(InvalidValue("write numeric ids as `uid:gid`, such as `1000:1000`"))
     };
     let (user, group) = text.split_once(':').map_or((text, None), |(user, group)| (user, Some(group)));
-    Ok(Owner { user: id(user)?, group: group.map(id).transpose()? })
+    Ok(FileOwner { user: id(user)?, group: group.map(id).transpose()? })
 }
 
 fn resource(text: &str) -> Result<(String, Quantity), InvalidValue> {

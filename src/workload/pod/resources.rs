@@ -4,7 +4,7 @@
 use k8s_openapi::api::core::v1::{LimitRange, LimitRangeItem};
 
 use super::{
-    Options, Pod,
+    Pod, PodOptions,
     object::{Container, Resources},
 };
 use crate::object::quantity::{Amounts, Resource, scaled};
@@ -64,7 +64,7 @@ fn usual(resource: Resource) -> (u64, u64, u64) {
     }
 }
 
-pub fn fit(pod: &Pod, options: &Options<'_>, rules: &[LimitRule]) -> Result<Resources, NoRoom> {
+pub fn fit(pod: &Pod, options: &PodOptions<'_>, rules: &[LimitRule]) -> Result<Resources, NoRoom> {
     let mut fitted = Resources::default();
     // Resources that the annotation `agent-resources` sets are left to it.
     for resource in Resource::ALL.into_iter().filter(|it| !options.agent_resources.contains_key(it.name())) {
@@ -77,7 +77,7 @@ pub fn fit(pod: &Pod, options: &Options<'_>, rules: &[LimitRule]) -> Result<Reso
 
 struct Fit<'a> {
     pod: &'a Pod,
-    options: &'a Options<'a>,
+    options: &'a PodOptions<'a>,
     rules: &'a [LimitRule],
     resource: Resource,
 }
@@ -178,8 +178,8 @@ impl Fit<'_> {
         let apps = sum(amounts(&mut self.pod.spec.containers.iter()));
         let largest_init = amounts(&mut init().filter(|it| !it.is_sidecar())).into_iter().max().unwrap_or(0);
         sidecars.saturating_add(match self.options {
-            Options { bootstrapper_only: true, .. } => 0,
-            Options { init_first: true, .. } => apps.max(largest_init),
+            PodOptions { bootstrapper_only: true, .. } => 0,
+            PodOptions { init_first: true, .. } => apps.max(largest_init),
             _ => apps,
         })
     }

@@ -1,12 +1,12 @@
 //! Which user the agent runs as. It can't chown, so that user owns the files, and it can signal only
 //! processes of that user, unless it is root.
 
-use super::{Options, Pod, object::Container};
+use super::{Pod, PodOptions, object::Container};
 use crate::{
     text::quote,
     workload::{
         annotations::{MODE, OWNER, RELOAD_PROCESS},
-        metadata::Reader,
+        metadata::AnnotationReader,
     },
 };
 
@@ -15,7 +15,7 @@ const IMAGE_USER: i64 = 65532;
 
 /// The user to set on the agent. `None` leaves it to the pod or the image, which suits platforms
 /// that assign users themselves.
-pub fn agent_user(configured: Option<i64>, pod: &Pod, options: &Options<'_>) -> Option<i64> {
+pub fn agent_user(configured: Option<i64>, pod: &Pod, options: &PodOptions<'_>) -> Option<i64> {
     let pod_user = pod.run_as_user();
     let fitted = || {
         let signaled: Vec<_> = running_apps(pod).filter(|_| options.reload_process.is_some()).collect();
@@ -37,7 +37,12 @@ pub fn agent_user(configured: Option<i64>, pod: &Pod, options: &Options<'_>) -> 
         .or((pod_user == Some(0)).then_some(IMAGE_USER))
 }
 
-pub fn check_signal(reader: &mut Reader<'_>, pod: &Pod, configured: Option<i64>, options: &Options<'_>) {
+pub fn check_signal(
+    reader: &mut AnnotationReader<'_>,
+    pod: &Pod,
+    configured: Option<i64>,
+    options: &PodOptions<'_>,
+) {
     if pod.spec.share_process_namespace != Some(true) {
         reader.reject(
             RELOAD_PROCESS,
@@ -57,7 +62,7 @@ pub fn check_signal(reader: &mut Reader<'_>, pod: &Pod, configured: Option<i64>,
 }
 
 /// A warning for each container that may be unable to read the files.
-pub fn unreadable(configured: Option<i64>, pod: &Pod, options: &Options<'_>) -> Vec<String> {
+pub fn unreadable(configured: Option<i64>, pod: &Pod, options: &PodOptions<'_>) -> Vec<String> {
     let (owner, mode) = (effective_user(configured, pod, options), options.mode.unwrap_or(0o644));
     let has_fs_group = pod.spec.security_context.as_ref().is_some_and(|context| context.fs_group.is_some());
     let warning = |app: &Container| {
@@ -92,7 +97,7 @@ pub fn unreadable(configured: Option<i64>, pod: &Pod, options: &Options<'_>) -> 
     readers(pod, options).filter_map(warning).collect()
 }
 
-fn effective_user(configured: Option<i64>, pod: &Pod, options: &Options<'_>) -> i64 {
+fn effective_user(configured: Option<i64>, pod: &Pod, options: &PodOptions<'_>) -> i64 {
     agent_user(configured, pod, options).or(pod.run_as_user()).unwrap_or(IMAGE_USER)
 }
 
@@ -111,7 +116,7 @@ fn running_apps(pod: &Pod) -> impl Iterator<Item = &Container> {
 }
 
 /// Init containers see the files only if the agent goes first.
-fn readers<'a>(pod: &'a Pod, options: &Options<'_>) -> impl Iterator<Item = &'a Container> {
+fn readers<'a>(pod: &'a Pod, options: &PodOptions<'_>) -> impl Iterator<Item = &'a Container> {
     let apps: Vec<_> =
         if options.init_first { pod.app_containers().collect() } else { running_apps(pod).collect() };
     apps.into_iter().filter(|app| options.mounts_into(&app.name))

@@ -48,7 +48,7 @@ pub enum Waiting {
 }
 
 /// A takeover, as its dependents see it.
-pub struct Change<'a> {
+pub struct PlannedTakeover<'a> {
     pub secret: &'a Secret,
     /// It is absent if the Secret only trusts the old CA.
     pub old: Option<&'a Cert>,
@@ -56,7 +56,7 @@ pub struct Change<'a> {
     pub new_names: &'a [Name],
 }
 
-pub struct Verdict {
+pub struct TakeoverVerdict {
     pub waiting: Option<Waiting>,
     /// When the last certificate under the old CA expires, of those in the namespace.
     pub until: Option<Timestamp>,
@@ -82,12 +82,12 @@ impl Dependent {
     }
 }
 
-impl Change<'_> {
+impl PlannedTakeover<'_> {
     pub fn judge<'a>(
         &self,
         dependents: impl Iterator<Item = &'a Dependent>,
         has_ca_injection: bool,
-    ) -> Verdict {
+    ) -> TakeoverVerdict {
         let old_names = self.old.map(|old| old.subject().sans).unwrap_or_default();
         let former: Vec<_> = self.former_roots.iter().map(id).collect();
         let lacks = |name: &Name| !self.new_names.iter().any(|it| it.covers(name));
@@ -115,7 +115,7 @@ impl Change<'_> {
         }
         // The API server calls one name. Any other server may be called by each that it has.
         let lost = old_names.into_iter().find(|name| !is_webhooks && lacks(name)).map(Waiting::Name);
-        Verdict { waiting: waiting.or(lost), until }
+        TakeoverVerdict { waiting: waiting.or(lost), until }
     }
 }
 

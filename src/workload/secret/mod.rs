@@ -12,7 +12,8 @@ use jiff::Timestamp;
 use k8s_openapi::{ByteString, api::core::v1::Secret};
 use kube::{ResourceExt, core::ObjectMeta};
 pub use owner::{
-    CSR, Owner, SERVICE, TYPES, WRITTEN_AS, asks_for_itself, claim, has_consent, is_copy, owner, release,
+    CSR, SERVICE, SecretOwner, TYPES, WRITTEN_AS, asks_for_itself, claim, has_consent, is_copy, owner,
+    release,
 };
 pub use request::{Asker, SecretCertificate};
 use serde::{Deserialize, Serialize};
@@ -27,7 +28,7 @@ use super::{
 };
 use crate::{
     ca::Ca,
-    files::{self, Layout},
+    files::{self, FilesError, Layout},
     pki::{self, Cert, Name, PrivateKey, Usage, sha256_hex},
     policy::{field, value_of},
 };
@@ -143,7 +144,7 @@ pub fn fill(
     layout: &Layout,
     trust: TrustedRoots<'_>,
     now: Timestamp,
-) -> Result<(), files::Error> {
+) -> Result<(), FilesError> {
     let Contents { key, chain, request, signer } = contents;
     let roots = takeover::join(trust.published, &takeover::former_roots(secret, now));
     takeover::tidy(secret, now);

@@ -20,7 +20,7 @@ pub const WRITTEN_AS: &str = "gatehouse.dev/written-as";
 pub const TYPES: [&str; 2] = ["kubernetes.io/tls", "Opaque"];
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Owner<'a> {
+pub enum SecretOwner<'a> {
     /// Gatehouse did not make it, and may not fill it.
     Foreign,
     /// Any Service may have it.
@@ -30,17 +30,17 @@ pub enum Owner<'a> {
     Csr(&'a str),
 }
 
-pub fn owner(secret: &ObjectMeta) -> Owner<'_> {
+pub fn owner(secret: &ObjectMeta) -> SecretOwner<'_> {
     let label = |key| value_of(secret.labels.as_ref(), key);
     let has_names = [NAME, SANS].into_iter().any(|key| annotation(secret, key).is_some());
     match (label(SERVICE_SECRET_LABEL), annotation(secret, SERVICE)) {
-        _ if has_consent(secret) && has_names => Owner::Itself,
-        (Some(RENEWED), Some(service)) => Owner::Service(service),
-        (Some(_), _) => Owner::Nobody,
-        (None, _) if has_consent(secret) => Owner::Nobody,
+        _ if has_consent(secret) && has_names => SecretOwner::Itself,
+        (Some(RENEWED), Some(service)) => SecretOwner::Service(service),
+        (Some(_), _) => SecretOwner::Nobody,
+        (None, _) if has_consent(secret) => SecretOwner::Nobody,
         (None, _) => annotation(secret, CSR)
             .filter(|_| label(KIND_LABEL.0).is_some())
-            .map_or(Owner::Foreign, Owner::Csr),
+            .map_or(SecretOwner::Foreign, SecretOwner::Csr),
     }
 }
 
@@ -50,7 +50,7 @@ pub fn has_consent(secret: &ObjectMeta) -> bool {
 
 /// Whether it has the label, and is neither a Service's nor a copy. It may still lack the names.
 pub fn asks_for_itself(secret: &ObjectMeta) -> bool {
-    has_consent(secret) && !matches!(owner(secret), Owner::Service(_)) && !is_copy(secret)
+    has_consent(secret) && !matches!(owner(secret), SecretOwner::Service(_)) && !is_copy(secret)
 }
 
 /// Whether a replicator has made it from one of ours, with the labels and perhaps the annotations. A released
@@ -60,7 +60,8 @@ pub fn is_copy(secret: &ObjectMeta) -> bool {
     match annotation(secret, WRITTEN_AS) {
         Some(written_as) if written_as.split_once('/') != place => true,
         _ => {
-            owner(secret) == Owner::Nobody && value_of(secret.labels.as_ref(), SERVICE_SECRET_LABEL).is_some()
+            owner(secret) == SecretOwner::Nobody
+                && value_of(secret.labels.as_ref(), SERVICE_SECRET_LABEL).is_some()
         }
     }
 }

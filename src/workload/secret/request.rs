@@ -2,7 +2,7 @@
 
 use kube::core::ObjectMeta;
 
-use super::{NAMES, Owner, Service, owner};
+use super::{NAMES, SecretOwner, Service, owner};
 use crate::{
     config::{InvalidValue, delivery::word},
     files::Layout,
@@ -22,7 +22,7 @@ use crate::{
             SUBJECT, USAGES,
         },
         file_options::{self, FileOptions},
-        metadata::{self, Metadata, Reader},
+        metadata::{self, AnnotationReader, Metadata},
         pod::{MAX_SAN_BYTES, lifetime},
     },
 };
@@ -34,11 +34,11 @@ pub const USED: [&str; 10] =
 /// The object whose annotations say what a Secret is to hold.
 pub struct Asker {
     pub metadata: Metadata,
-    kind: Kind,
+    kind: AskerKind,
 }
 
 #[derive(Clone, Copy)]
-enum Kind {
+enum AskerKind {
     Service { is_headless: bool },
     Secret,
 }
@@ -59,20 +59,20 @@ enum BadName {
 
 impl From<Service> for Asker {
     fn from(service: Service) -> Self {
-        Self { kind: Kind::Service { is_headless: service.is_headless() }, metadata: service.metadata }
+        Self { kind: AskerKind::Service { is_headless: service.is_headless() }, metadata: service.metadata }
     }
 }
 
 impl Asker {
     pub fn of_secret(secret: &ObjectMeta) -> Self {
         let ObjectMeta { name, uid, annotations, .. } = secret.clone();
-        Self { metadata: Metadata { name, uid, annotations, ..Metadata::default() }, kind: Kind::Secret }
+        Self { metadata: Metadata { name, uid, annotations, ..Metadata::default() }, kind: AskerKind::Secret }
     }
 
     /// Its name, if it is a Service.
     pub fn service(&self) -> Option<&str> {
         // A generated name is not there yet at admission.
-        matches!(self.kind, Kind::Service { .. })
+        matches!(self.kind, AskerKind::Service { .. })
             .then(|| self.metadata.name.as_deref().unwrap_or("generated"))
     }
 
@@ -81,19 +81,19 @@ impl Asker {
     }
 
     pub fn layout(&self) -> Result<Layout, Denial> {
-        let mut reader = Reader::new(&self.metadata);
+        let mut reader = AnnotationReader::new(&self.metadata);
         let layout = FileOptions::read(&mut reader).layout(NAMES);
         reader.finish().map(|()| layout)
     }
 
     pub fn certificate(&self, namespace: &str, rules: &Rules) -> Result<SecretCertificate, Denial> {
-        let mut reader = Reader::new(&self.metadata);
+        let mut reader = AnnotationReader::new(&self.metadata);
         let subject = self.subject(&mut reader, namespace, rules);
         let lifetime =
             lifetime(&mut reader, &rules.secret_lifetimes).unwrap_or(rules.secret_lifetimes.default);
         // With no pod in it, the certificate is no credential at the authority.
         let mut spec = CertificateSpec::new(subject, lifetime);
-        if matches!(self.kind, Kind::Secret) {
+        if matches!(self.kind, AskerKind::Secret) {
             spec.usage = reader.parse(USAGES, usage).unwrap_or(Usage::Both);
             spec.attributes = self.attributes(&mut reader, namespace, rules);
         }
@@ -101,7 +101,7 @@ impl Asker {
         reader.finish().map(|()| SecretCertificate { spec, key_type })
     }
 
-    fn subject(&self, reader: &mut Reader<'_>, namespace: &str, rules: &Rules) -> Subject {
+    fn subject(&self, reader: &mut AnnotationReader<'_>, namespace: &str, rules: &Rules) -> Subject {
         let context = NameContext { namespace, ..NameContext::default() };
         let permitted = |text: &str| {
             let text = text.replace("{namespace}", namespace);
@@ -116,7 +116,7 @@ impl Asker {
         if let Some(service) = self.service() {
             let own = format!("{service}.{namespace}.svc");
             let wildcard =
-                matches!(self.kind, Kind::Service { is_headless: true }).then(|| format!("*.{own}"));
+                matches!(self.kind, AskerKind::Service { is_headless: true }).then(|| format!("*.{own}"));
             for text in
                 [&own].into_iter().chain(&wildcard).flat_map(|name| rules.names.with_cluster_domain(name))
             {
@@ -158,7 +158,12 @@ impl Asker {
         subject
     }
 
-    fn attributes(&self, reader: &mut Reader<'_>, namespace: &str, rules: &Rules) -> Vec<Attribute> {
+    fn attributes(
+        &self,
+        reader: &mut AnnotationReader<'_>,
+        namespace: &str,
+        rules: &Rules,
+    ) -> Vec<Attribute> {
         let text = self.metadata.annotation(SUBJECT).unwrap_or_default().replace("{namespace}", namespace);
         let mut attributes = Vec::new();
         for (index, attribute) in Attribute::list(&text).take(MAX_ATTRIBUTES + 1).enumerate() {
@@ -197,7 +202,7 @@ pub fn warnings(secret: &ObjectMeta, namespace: &str, rules: &Rules) -> Vec<Stri
     let asker = Asker::of_secret(secret);
     let refusals = [asker.layout().err(), asker.certificate(namespace, rules).err()].into_iter().flatten();
     let problems = match owner(secret) {
-        Owner::Itself => {
+        SecretOwner::Itself => {
             refusals.map(|why| format!("Gatehouse will refuse the Secret: {}", message(&why))).collect()
         }
         _ => Vec::from_iter(

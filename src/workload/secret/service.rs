@@ -10,7 +10,7 @@ use crate::{
     wellknown::{ISSUE_LABEL, is_object_name},
     workload::{
         annotations::{self, DURATION, FORMATS, KEY_TYPE, PKCS12_ALIAS, PKCS12_PASSWORD, SANS, SECRET},
-        metadata::{self, Metadata, Reader},
+        metadata::{self, AnnotationReader, Metadata},
     },
 };
 
@@ -21,12 +21,12 @@ pub const USED: [&str; 7] = [SECRET, SANS, DURATION, KEY_TYPE, FORMATS, PKCS12_P
 #[serde(default)]
 pub struct Service {
     pub metadata: Metadata,
-    spec: Spec,
+    spec: ServiceSpec,
 }
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
-struct Spec {
+struct ServiceSpec {
     #[serde(rename = "clusterIP")]
     cluster_ip: Option<String>,
 }
@@ -34,7 +34,7 @@ struct Spec {
 impl Service {
     /// Returns `None` if it asks for no Secret.
     pub fn secret_name(&self) -> Result<Option<String>, Denial> {
-        let mut reader = Reader::new(&self.metadata);
+        let mut reader = AnnotationReader::new(&self.metadata);
         let name = reader.parse(SECRET, |name| {
             is_object_name(name)
                 .then(|| name.into())

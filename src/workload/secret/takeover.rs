@@ -14,9 +14,9 @@ use kube::{ResourceExt, core::ObjectMeta};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{Checksums, NAMES, RENEW, TrustedRoots, dependents::Verdict, has_consent};
+use super::{Checksums, NAMES, RENEW, TrustedRoots, dependents::TakeoverVerdict, has_consent};
 use crate::{
-    files::{self, Layout},
+    files::{FilesError, Layout},
     pki::{Cert, Name},
     policy::{annotation, field},
     workload::{annotations::CERTIFICATE, record::CertificateRecord},
@@ -32,7 +32,7 @@ const MAX_ROOTS: usize = 200;
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Progress {
+struct TakeoverProgress {
     /// The serial number of the old certificate.
     serial: String,
     /// The [`id`] of each certificate that was in `ca.crt` before ours.
@@ -41,7 +41,7 @@ struct Progress {
     switch_at: Option<Timestamp>,
 }
 
-impl Progress {
+impl TakeoverProgress {
     fn of(secret: &ObjectMeta) -> Self {
         annotation(secret, PROGRESS).and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
     }
@@ -79,7 +79,7 @@ pub fn unclaimed_roots(secret: &Secret, own: &[Cert]) -> Vec<Cert> {
 
 /// Lets `roots` stay in `ca.crt` when it is filled.
 pub fn keep_roots(secret: &mut Secret, roots: &[Cert], until: Timestamp) {
-    Progress { roots: roots.iter().map(id).collect(), ..Progress::default() }.write(secret);
+    TakeoverProgress { roots: roots.iter().map(id).collect(), ..TakeoverProgress::default() }.write(secret);
     secret.annotations_mut().insert(UNTIL.into(), until.to_string());
 }
 
@@ -89,8 +89,8 @@ pub fn prepare(
     old: &Cert,
     layout: &Layout,
     trust: TrustedRoots<'_>,
-) -> Result<Vec<Cert>, files::Error> {
-    let (mut progress, found) = (Progress::of(&secret.metadata), certificates(secret, NAMES.roots));
+) -> Result<Vec<Cert>, FilesError> {
+    let (mut progress, found) = (TakeoverProgress::of(&secret.metadata), certificates(secret, NAMES.roots));
     let mut former = progress.roots_in(secret);
     if progress.serial != old.serial() || former.len() < progress.roots.len() {
         former = if found.is_empty() {
@@ -100,7 +100,11 @@ pub fn prepare(
         };
         former.retain(|root| !trust.own.contains(root));
         former.truncate(MAX_ROOTS);
-        progress = Progress { serial: old.serial(), roots: former.iter().map(id).collect(), switch_at: None };
+        progress = TakeoverProgress {
+            serial: old.serial(),
+            roots: former.iter().map(id).collect(),
+            switch_at: None,
+        };
     }
     let roots = join(&former, trust.published);
     if roots != found {
@@ -117,9 +121,9 @@ pub fn prepare(
 }
 
 /// Returns when the key may be replaced. That is `None` until nothing else is waited for.
-pub fn schedule(secret: &mut Secret, verdict: &Verdict, now: Timestamp) -> Option<Timestamp> {
+pub fn schedule(secret: &mut Secret, verdict: &TakeoverVerdict, now: Timestamp) -> Option<Timestamp> {
     secret.annotations_mut().extend(verdict.until.map(|until| (UNTIL.into(), until.to_string())));
-    let mut progress = Progress::of(&secret.metadata);
+    let mut progress = TakeoverProgress::of(&secret.metadata);
     let soonest = (now + SYNC).round(jiff::Unit::Second).unwrap_or(now);
     progress.switch_at = verdict.waiting.is_none().then(|| progress.switch_at.unwrap_or(soonest));
     progress.write(secret);
@@ -149,7 +153,7 @@ pub fn served_until(secret: &ObjectMeta, host: &Name) -> Option<Timestamp> {
 /// The old CA, for as long as it stays in `ca.crt`.
 pub(super) fn former_roots(secret: &Secret, now: Timestamp) -> Vec<Cert> {
     let is_needed = until(&secret.metadata).is_some_and(|until| until > now);
-    if is_needed { Progress::of(&secret.metadata).roots_in(secret) } else { Vec::new() }
+    if is_needed { TakeoverProgress::of(&secret.metadata).roots_in(secret) } else { Vec::new() }
 }
 
 pub(super) fn tidy(secret: &mut Secret, now: Timestamp) {

@@ -21,7 +21,7 @@ const MAX_MESSAGE: usize = 4 << 10;
 /// What to keep of a JSON value. The items of a list have the shape of the list.
 #[derive(Clone, Default)]
 pub struct Shape {
-    text: Text,
+    text: TextRule,
     /// How many items of a list are kept, or members that match [`ANY`].
     count: usize,
     members: Vec<(&'static str, Self)>,
@@ -29,14 +29,14 @@ pub struct Shape {
 
 /// What becomes of a string.
 #[derive(Clone, Copy)]
-enum Text {
+enum TextRule {
     /// The string is cut after the character that reaches this many bytes of JSON.
     Cut(usize),
     /// The string is replaced by its [`digest`].
     Digest,
 }
 
-impl Default for Text {
+impl Default for TextRule {
     fn default() -> Self {
         Self::Cut(SHORT)
     }
@@ -51,12 +51,12 @@ impl Shape {
     /// Keeps these members of the map at `path`, such as `metadata.labels`. For base64, the limit must be a multiple
     /// of 4, so that what is left can be decoded.
     pub fn keep(self, path: &'static str, names: &[&'static str], limit: usize) -> Self {
-        self.with_text(path, names, Text::Cut(limit))
+        self.with_text(path, names, TextRule::Cut(limit))
     }
 
     /// Keeps only the digests of these members, which suits values that may be long and are only compared.
     pub fn digests(self, path: &'static str, names: &[&'static str]) -> Self {
-        self.with_text(path, names, Text::Digest)
+        self.with_text(path, names, TextRule::Digest)
     }
 
     /// Keeps up to `count` items of the list at `path`.
@@ -110,7 +110,7 @@ impl Shape {
         Api::namespaced(self.client(client), namespace)
     }
 
-    fn with_text(mut self, path: &'static str, names: &[&'static str], text: Text) -> Self {
+    fn with_text(mut self, path: &'static str, names: &[&'static str], text: TextRule) -> Self {
         for name in names {
             self.at(path).member(name).text = text;
         }

@@ -4,7 +4,7 @@
 
 use aws_lc_rs::digest::{Context, SHA256};
 
-use super::{ANY, Shape, Text};
+use super::{ANY, Shape, TextRule};
 
 /// This limit is longer than the key of any label or annotation.
 const MAX_NAME: usize = 320;
@@ -12,17 +12,17 @@ const MAX_NAME: usize = 320;
 pub struct Scanner<'a> {
     root: &'a Shape,
     /// The maps and lists that are open and kept, the innermost last.
-    open: Vec<Container<'a>>,
+    open: Vec<OpenCollection<'a>>,
     /// How many dropped maps and lists are open inside the kept ones.
     dropped: usize,
-    next: Next<'a>,
+    next: NextToken<'a>,
     /// Where the current string goes. This is `None` outside a string's quotes.
     string: Option<Sink>,
     is_escaped: bool,
     output: Vec<u8>,
 }
 
-struct Container<'a> {
+struct OpenCollection<'a> {
     shape: &'a Shape,
     is_map: bool,
     is_empty: bool,
@@ -31,7 +31,7 @@ struct Container<'a> {
 }
 
 #[derive(Clone, Copy)]
-enum Next<'a> {
+enum NextToken<'a> {
     Name,
     Kept(&'a Shape),
     Dropped,
@@ -62,7 +62,7 @@ enum Escape {
 impl<'a> Scanner<'a> {
     pub fn new(root: &'a Shape) -> Self {
         let (open, output) = (Vec::new(), Vec::new());
-        Self { root, open, dropped: 0, next: Next::Kept(root), string: None, is_escaped: false, output }
+        Self { root, open, dropped: 0, next: NextToken::Kept(root), string: None, is_escaped: false, output }
     }
 
     /// Returns what is kept of this piece.
@@ -80,18 +80,23 @@ impl<'a> Scanner<'a> {
 
     fn read_structure(&mut self, byte: u8) {
         match (byte, self.next) {
-            (b'"', Next::Dropped) => self.string = Some(Sink::Nowhere),
-            (b'"', Next::Name) => self.string = Some(Sink::Name(Vec::with_capacity(32))),
-            (b'"', Next::Kept(shape)) => {
+            (b'"', NextToken::Dropped) => self.string = Some(Sink::Nowhere),
+            (b'"', NextToken::Name) => self.string = Some(Sink::Name(Vec::with_capacity(32))),
+            (b'"', NextToken::Kept(shape)) => {
                 self.output.push(byte);
                 self.string = Some(match shape.text {
-                    Text::Cut(room) => Sink::Output(Limit { room, escape: Escape::Outside }),
-                    Text::Digest => Sink::Digest(Context::new(&SHA256).into()),
+                    TextRule::Cut(room) => Sink::Output(Limit { room, escape: Escape::Outside }),
+                    TextRule::Digest => Sink::Digest(Context::new(&SHA256).into()),
                 });
             }
-            (b'{' | b'[', Next::Kept(shape)) => {
+            (b'{' | b'[', NextToken::Kept(shape)) => {
                 self.output.push(byte);
-                self.open.push(Container { shape, is_map: byte == b'{', is_empty: true, room: shape.count });
+                self.open.push(OpenCollection {
+                    shape,
+                    is_map: byte == b'{',
+                    is_empty: true,
+                    room: shape.count,
+                });
                 self.begin_item();
             }
             (b'{' | b'[', _) => self.dropped += 1,
@@ -99,11 +104,11 @@ impl<'a> Scanner<'a> {
             (b'}' | b']', _) => {
                 self.output.push(byte);
                 self.open.pop();
-                self.next = Next::Kept(self.root);
+                self.next = NextToken::Kept(self.root);
             }
             (b',', _) if self.dropped == 0 => self.begin_item(),
             // This byte is a kept member's colon, part of a number or a keyword, or the line break between events.
-            (_, Next::Kept(_)) => self.output.push(byte),
+            (_, NextToken::Kept(_)) => self.output.push(byte),
             _ => {}
         }
     }
@@ -111,12 +116,12 @@ impl<'a> Scanner<'a> {
     fn begin_item(&mut self) {
         let Some(container) = self.open.last_mut() else { return };
         self.next = if container.is_map {
-            Next::Name
+            NextToken::Name
         } else if container.take_room() {
             container.separate(&mut self.output);
-            Next::Kept(container.shape)
+            NextToken::Kept(container.shape)
         } else {
-            Next::Dropped
+            NextToken::Dropped
         };
     }
 
@@ -124,10 +129,10 @@ impl<'a> Scanner<'a> {
         let Some(map) = self.open.last_mut() else { return };
         let shape = map.shape;
         let other = || shape.find(ANY.as_bytes()).filter(|_| name.len() <= MAX_NAME && map.take_room());
-        self.next = shape.find(name).or_else(other).map_or(Next::Dropped, |member| {
+        self.next = shape.find(name).or_else(other).map_or(NextToken::Dropped, |member| {
             map.separate(&mut self.output);
             self.output.extend(b"\"".iter().chain(name).chain(b"\""));
-            Next::Kept(member)
+            NextToken::Kept(member)
         });
     }
 
@@ -165,7 +170,7 @@ impl<'a> Scanner<'a> {
     }
 }
 
-impl Container<'_> {
+impl OpenCollection<'_> {
     fn take_room(&mut self) -> bool {
         self.room.checked_sub(1).map(|room| self.room = room).is_some()
     }

@@ -16,8 +16,8 @@ fn scan(shape: &Shape, input: &[u8], piece: usize) -> Vec<u8> {
 fn apply(shape: &Shape, value: &Value) -> Value {
     let escaped = |text: &str| json!(text).to_string()[1..].strip_suffix('"').unwrap().to_owned();
     match (value, shape.text) {
-        (Value::String(text), Text::Digest) => sha256_hex(escaped(text).as_bytes()).into(),
-        (Value::String(text), Text::Cut(limit)) => {
+        (Value::String(text), TextRule::Digest) => sha256_hex(escaped(text).as_bytes()).into(),
+        (Value::String(text), TextRule::Cut(limit)) => {
             let kept = text.char_indices().take_while(|(at, _)| escaped(&text[..*at]).len() < limit);
             kept.map(|(_, character)| character).collect::<String>().into()
         }

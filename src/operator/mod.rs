@@ -75,7 +75,6 @@ async fn serve_until(stop: impl Future<Output = ()>, context: &Context, sockets:
 
     tasks.spawn("memory", memory::release_regularly());
 
-    let enabled = EnabledNamespaces::default();
     let start = async {
         let injector = services::injector(context).await?;
         if context.flags.enable_webhooks_registration {
@@ -89,15 +88,9 @@ async fn serve_until(stop: impl Future<Output = ()>, context: &Context, sockets:
         let (workload, addresses) = trust::workload(context, &mut tasks).await?;
         let serving = trust::serving(context, &addresses, &mut tasks).await?;
         let apis = services::certificate_apis(context, &mut tasks).await?;
+        let enabled = EnabledNamespaces::default();
         tasks.spawn("namespaces", enabled.clone().follow(context.client.clone()));
-        let services = Services {
-            context,
-            enabled: &enabled,
-            addresses: &addresses,
-            workload: &workload,
-            apis: &apis,
-            lifecycle: &lifecycle,
-        };
+        let services = Services { context, addresses, workload, apis, enabled, lifecycle: &lifecycle };
         let webhooks = services.webhooks(sockets.webhooks, &serving, injector, &mut tasks).await?;
         tasks.serve("webhooks", webhooks);
         let authority = services.authority(sockets.authority, &mut tasks)?;
@@ -107,23 +100,15 @@ async fn serve_until(stop: impl Future<Output = ()>, context: &Context, sockets:
             // Every replica registers once before it is ready: in a rollout, the leader is an old one.
             tasks.during(retry_until_ok(context, async || registrar.reconcile().await)).await??;
         }
-        anyhow::Ok((addresses, workload, serving, apis, registrar))
+        anyhow::Ok((services, serving, registrar))
     };
-    let (addresses, workload, serving, apis, registrar) = tokio::select! {
+    let (services, serving, registrar) = tokio::select! {
         started = start => started?,
         () = &mut stop => return Ok(()),
     };
 
     // An expired serving CA takes a leader to renew it, so the election must not wait for readiness.
     let mut leadership = Leadership::start(context, &mut tasks)?;
-    let services = Services {
-        context,
-        enabled: &enabled,
-        addresses: &addresses,
-        workload: &workload,
-        apis: &apis,
-        lifecycle: &lifecycle,
-    };
     services.kubelet_signer(leadership.is_leader.clone(), &mut tasks)?;
     let mut until_shutdown = Tasks::default();
     if let Some(registrar) = registrar.clone() {

@@ -47,7 +47,7 @@ pub fn registrar(context: &Context, serving: &ServingCa) -> Option<Rc<Registrar>
 }
 
 pub fn spawn(services: &Services<'_>, serving: &ServingCa, registrar: Option<Rc<Registrar>>) -> Tasks {
-    let Services { context, workload, apis, .. } = *services;
+    let Services { context, workload, apis, .. } = services;
     let Context { flags, config, client, events, .. } = context;
     let mut tasks = Tasks::default();
     let publish = {
@@ -93,7 +93,7 @@ pub fn spawn(services: &Services<'_>, serving: &ServingCa, registrar: Option<Rc<
 }
 
 fn spawn_workload_ca(services: &Services<'_>, tasks: &mut Tasks) {
-    let Services { context, addresses, workload, apis, .. } = *services;
+    let Services { context, addresses, workload, apis, .. } = services;
     let Context { client, config, events, installation, .. } = context;
     let (namespace, urls) = (installation.namespace.clone(), addresses.authority.subscribe());
     let bundles =

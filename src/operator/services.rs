@@ -86,10 +86,10 @@ pub async fn certificate_apis(context: &Context, tasks: &mut Tasks) -> Result<Li
 /// What the webhooks, the authority and the kubelets' signer are built from.
 pub struct Services<'a> {
     pub context: &'a Context,
-    pub addresses: &'a Addresses,
-    pub workload: &'a WorkloadCa,
-    pub apis: &'a LiveApis,
-    pub enabled: &'a EnabledNamespaces,
+    pub addresses: Addresses,
+    pub workload: WorkloadCa,
+    pub apis: LiveApis,
+    pub enabled: EnabledNamespaces,
     pub lifecycle: &'a Lifecycle,
 }
 
